@@ -1,0 +1,37 @@
+// The Python module of one backend. Each kernel becomes `name(device, stream, threads, fields)`.
+#include "bindings/unpack.h"
+#include "interface/batch_norm.h"
+#include "interface/conv.h"
+#include "interface/device.h"
+#include "interface/rules.h"
+
+namespace sparsepool {
+
+#ifndef SPARSEPOOL_GPUS
+struct DeviceGuard {
+  explicit DeviceGuard(int) {}
+};
+#else
+using DeviceGuard = CudaDeviceGuard;
+#endif
+
+template <typename Result, typename Args>
+void bind(py::module_& module, const char* name, Result (*kernel)(const Args&, const Launch&)) {
+  module.def(name, [kernel](int device, uintptr_t stream, int threads, py::handle fields) {
+    const auto args = unpack<Args>(fields);
+    const py::gil_scoped_release unlocked;
+    const DeviceGuard guard(device);
+    return kernel(args, Launch{device, reinterpret_cast<void*>(stream), threads});
+  });
+}
+
+#define BIND(kernel) bind(module, #kernel, kernel)
+
+PYBIND11_MODULE(SPARSEPOOL_MODULE, module) {
+#ifdef SPARSEPOOL_GPUS
+  module.attr("gpus") = SPARSEPOOL_GPUS;
+  module.def("device_problem", device_problem);
+#endif
+}
+
+}  // namespace sparsepool

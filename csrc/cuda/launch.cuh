@@ -1,0 +1,58 @@
+// Launching a kernel on torch's stream.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "interface/types.h"
+
+namespace sparsepool {
+
+constexpr unsigned kAllLanes = 0xffffffff;
+
+inline void check(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();  // or the next call would report it again
+  throw std::runtime_error(std::string("sparsepool: CUDA error: ") + cudaGetErrorString(error));
+}
+
+inline cudaStream_t stream_of(const Launch& launch) { return static_cast<cudaStream_t>(launch.stream); }
+
+struct Gpu {
+  int capability;  // such as 86
+  int multiprocessors;
+  int shared_per_block;  // bytes, the most that a kernel can ask for
+  int shared_per_multiprocessor;
+};
+const Gpu& gpu_of(const Launch& launch);
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  int shared_bytes = 0;
+};
+
+// One thread for each of `items`.
+inline Grid grid_for(int64_t items, int threads = 256) {
+  return {dim3(static_cast<unsigned>(ceil_div(items, threads))), dim3(threads)};
+}
+
+__device__ __forceinline__ int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+
+// Lets a kernel have all of a block's shared memory on the current device.
+void allow_all_shared_memory(const void* kernel, const Launch& launch);
+
+// An empty grid is no error: nothing runs.
+template <typename... Params, typename... Args>
+void start(void (*kernel)(Params...), const Grid& grid, const Launch& launch, const Args&... args) {
+  if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
+  if (grid.shared_bytes > 32 * 1024) allow_all_shared_memory(reinterpret_cast<const void*>(kernel), launch);
+  cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
+                            stream_of(launch)};
+  check(cudaLaunchKernelEx(&config, kernel, args...));
+}
+
+}  // namespace sparsepool

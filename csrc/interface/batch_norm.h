@@ -1,0 +1,82 @@
+// Batch norm over rows, with the residual and the ReLU that follow it.
+//
+// Each direction is a reduction and then a pass over the rows, so that ranks can exchange sums in between.
+// Features are [rows, channels] of `dtype`, and rows may be 0.
+#pragma once
+
+#include "interface/types.h"
+
+namespace sparsepool {
+
+// (x - mean) / sqrt(variance + eps) * weight + bias, with the batch's moments if given, else the running
+// ones.
+struct Norm {
+  Floats weight, bias;  // [channels], each optional
+  Floats running_mean, running_var;
+  float eps;
+  const float* moments;  // [3, channels]: count, mean, biased variance. All 0 for no rows.
+};
+
+// A reduction's `partials` hold [kMaxPartials, 2, channels] floats, or a partial for each row if that is
+// less.
+constexpr int kMaxPartials = 512;
+
+// Stays accurate when the mean dwarfs the spread.
+struct BatchMomentsArgs {
+  const void* features;
+  DType dtype;
+  int64_t rows;
+  int channels;
+  float* moments;  // [3, channels]
+  float* partials;
+};
+void batch_moments(const BatchMomentsArgs& args, const Launch& launch);
+
+// out = relu(norm(features) + residual). NaN passes the ReLU, as in torch.
+struct BatchNormArgs {
+  const void* features;
+  DType dtype;
+  int64_t rows;
+  int channels;
+  Norm norm;
+  const void* residual;  // optional
+  bool relu;
+  void* out;
+  uint8_t* passed;  // [rows, ceil(channels / 8)], optional: a bit for each value that the ReLU let through
+  // If given, and the moments count over one row, the running statistics move towards the moments (with the
+  // unbiased variance) and this goes up by one.
+  int64_t* batches_tracked;
+  float momentum;  // negative for the plain average of all batches
+};
+void batch_norm(const BatchNormArgs& args, const Launch& launch);
+
+// What both halves of the backward pass read. Below, g is `grad` where the ReLU passed and 0 elsewhere, and
+// n is (features - mean) / sqrt(variance + eps).
+struct NormBackward {
+  const void* grad;  // [rows, grad_pitch]: a slice of a concatenation's gradient needs no copy
+  int64_t grad_pitch;
+  const void* features;
+  DType dtype;
+  int64_t rows;
+  int channels;
+  Norm norm;
+  const uint8_t* passed;  // null without a ReLU
+};
+
+struct BatchNormSumsArgs {
+  float* sums;  // [2, channels]: of g, and of g * n
+  NormBackward from;
+  Floats bias_grad, weight_grad;  // optional copies of the two sums
+  float* partials;
+};
+void batch_norm_sums(const BatchNormSumsArgs& args, const Launch& launch);
+
+struct BatchNormGradArgs {
+  const float* sums;  // over all ranks; unread if the norm used its running statistics
+  NormBackward from;
+  void* features_grad;
+  void* residual_grad;  // optional: g
+};
+void batch_norm_grad(const BatchNormGradArgs& args, const Launch& launch);
+
+}  // namespace sparsepool

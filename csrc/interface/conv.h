@@ -1,0 +1,59 @@
+// Convolution over a table, and its weight gradient over pair lists. Sums are float32.
+//
+// CUDA reads rows 16 bytes at a time. There, features start on a multiple of 16 bytes and their pitch is a
+// multiple of 8 elements, padded with zeros. On the CPU the pitch is the channel count.
+#pragma once
+
+#include "interface/batch_norm.h"
+#include "interface/rules.h"
+
+namespace sparsepool {
+
+// The best instructions that a GPU may use. The CPU ignores it.
+struct Instructions {
+  bool tf32;
+  bool wgmma;
+};
+
+// What happens to a sum on its way out: relu(norm(sum + bias) + residual).
+struct Epilogue {
+  Floats bias;           // [out_channels], optional
+  Norm norm;             // with running statistics; absent if it has none
+  const void* residual;  // [slots, out_channels], optional
+  bool relu;
+};
+
+// out[row] = epilogue(sum over offsets k of W[k] * features[neighbor of row under k]).
+// The input gradient is the same sum over the reverse table, with `transpose`.
+struct ConvArgs {
+  const void* features;  // [input rows, pitch]
+  DType dtype;           // of features, out and the residual
+  int pitch;
+  int in_channels, out_channels;
+  Floats weight;   // [out_channels, offsets, in_channels], rounded to `dtype` before use
+  bool transpose;  // the weight is [in_channels, offsets, out_channels] instead
+  bool flip;       // offset k of the table is offset (offsets - 1 - k) of the weight
+  void* packed;    // CUDA: room for [out_channels, offsets, pitch] of `dtype`; null if `weight` is just that
+  Table table;     // slots > 0
+  Epilogue epilogue;
+  Instructions instructions;
+  void* out;  // [slots, out_channels]
+};
+void conv(const ConvArgs& args, const Launch& launch);
+
+// weight_grad[:, k, :] = sum over the pairs of offset k of outer(grad[output], features[input]).
+struct ConvWeightGradArgs {
+  const void* features;  // [input rows, pitch]
+  const void* grad;      // [output rows, grad_pitch]
+  DType dtype;
+  int pitch, grad_pitch;
+  int in_channels, out_channels;
+  Pairs pairs;
+  Instructions instructions;
+  Floats weight_grad;  // [out_channels, offsets, in_channels]
+  void* workspace;
+};
+int64_t conv_weight_grad_workspace(const ConvWeightGradArgs& args, const Launch& launch);  // in bytes
+void conv_weight_grad(const ConvWeightGradArgs& args, const Launch& launch);
+
+}  // namespace sparsepool

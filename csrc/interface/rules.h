@@ -1,0 +1,128 @@
+// From coordinates to index tables. Sites are int32 rows [batch, axis 0, axis 1, ...], compared as words are.
+#pragma once
+
+#include "interface/types.h"
+
+namespace sparsepool {
+
+constexpr int kMaxDims = 4;
+constexpr int kMaxWidth = 1 + kMaxDims;
+
+// Offset j of coarse site o meets the fine site o * stride - padding + j * dilation.
+// A convolution computes the coarse sites from the fine ones, a transposed one the fine from the coarse.
+struct Geometry {
+  int dims;
+  Ints<kMaxDims> size, stride, padding, dilation;
+  bool transposed;
+};
+
+// The cells low <= site < low + extent, numbered in sorted order. There are under 2^62.
+struct Box {
+  Ints<kMaxWidth> low, extent;
+};
+
+// The input row under each kernel offset of each output row. Output rows are visited in an order that suits
+// the kernels: slot s stands for output row rows[s].
+struct Table {
+  const int32_t* neighbors;  // [offsets, pitch]: input row or -1. Null for one offset that keeps the rows.
+  const int32_t* rows;       // [slots]; null if slot s is row s
+  const uint32_t* used;      // [ceil(offsets / 32), pitch / 64], only in a table cut into tiles: the offsets
+                             // that each 64 slots use. `neighbors` is unwritten under the other offsets.
+  int64_t slots;
+  int64_t pitch;  // slots, rounded up to kTablePadding. The extra slots hold -1.
+  int offsets;
+};
+constexpr int kTileSlots = 64;
+constexpr int kTablePadding = 256;
+
+// The same links as lists, one for each offset, each in the sorted order of its sites.
+struct Pairs {
+  const int32_t* inputs;   // null for one offset that pairs each of `rows` rows with itself
+  const int32_t* outputs;  //
+  const int64_t* starts;   // [offsets + 1]: where each list begins
+  int64_t rows;            // no list is longer
+  int offsets;
+};
+
+// Bytes of workspace that sort_sites, reach_cells or cut_into_tiles needs for so many items.
+struct SortWorkspaceArgs {
+  const void* anchor;  // any tensor on the device
+  int64_t items;
+};
+int64_t sort_workspace(const SortWorkspaceArgs& args, const Launch& launch);
+
+// A stable sort that also reports what there is to check. Sites that break the promise of `key_bits`, or the
+// limit on the box, come out in a wrong order.
+struct SortSitesArgs {
+  const int32_t* coords;  // [rows, 1 + dims], rows > 0
+  int64_t rows;
+  int dims;
+  int key_bits;     // the bounding box has at most 2^key_bits cells
+  int32_t* sorted;  // [rows, 1 + dims]
+  int32_t* order;   // [rows]: sorted[i] = coords[order[i]]
+  int32_t* report;  // [2 * (1 + dims) + 1]: each column's least, each one's greatest, the number of repeats
+  void* workspace;
+};
+void sort_sites(const SortSitesArgs& args, const Launch& launch);
+
+// The distinct cells of `box` that the input sites reach, ascending.
+struct ReachCellsArgs {
+  const int32_t* coords;  // [rows, 1 + dims], rows > 0
+  int64_t rows;
+  Geometry geometry;
+  Box box;
+  int per_site;    // the most cells that one site can reach
+  int64_t* cells;  // [rows * per_site + 1]: the number of cells, then the cells
+  void* workspace;
+};
+void reach_cells(const ReachCellsArgs& args, const Launch& launch);
+
+struct CellsToSitesArgs {
+  const int64_t* cells;  // as reach_cells leaves them
+  int64_t rows;
+  int dims;
+  Box box;
+  int32_t* coords;  // [rows, 1 + dims]
+};
+void cells_to_sites(const CellsToSitesArgs& args, const Launch& launch);
+
+// Fills a table whose slots are the output sites in sorted order.
+struct FindNeighborsArgs {
+  const int32_t* outputs;  // [slots, 1 + dims], sorted
+  int64_t slots;
+  const int32_t* inputs;  // [input_rows, 1 + dims], sorted
+  const int32_t* order;   // [input_rows]: the row of each sorted input; null if they were sorted already
+  int64_t input_rows;
+  Geometry geometry;
+  int32_t* neighbors;  // [offsets, pitch]
+  uint32_t* masks;     // [ceil(offsets / 32), pitch]: a bit for each neighbour that a slot has
+  int64_t pitch;
+};
+void find_neighbors(const FindNeighborsArgs& args, const Launch& launch);
+
+struct ListPairsArgs {
+  const uint32_t* masks;  // from find_neighbors
+  Table table;
+  int32_t* inputs;   // [capacity]
+  int32_t* outputs;  // [capacity]
+  int64_t capacity;  // what distinct sites can need; repeated ones may overrun it, and lose pairs
+  int64_t* starts;   // [offsets + 1]
+  int32_t* counts;   // [offsets, pitch / kTablePadding + 1], scratch
+};
+void list_pairs(const ListPairsArgs& args, const Launch& launch);
+
+// CUDA only. Reorders a table so that slots with like neighbours share a tile, which can skip the others.
+struct CutIntoTilesArgs {
+  const uint32_t* masks;  // from find_neighbors
+  Table table;
+  Ints<32> key_offsets;  // the offsets to sort by, the weightiest first
+  int key_bits;          // how many of them there are
+  int chunk_bits;        // slots move only within chunks of 2^chunk_bits, whose features fit the cache
+  int32_t* neighbors;    // the new table's parts
+  int32_t* rows;
+  uint32_t* used;
+  void* workspace;
+};
+void cut_into_tiles(const CutIntoTilesArgs& args, const Launch& launch);
+
+}  // namespace sparsepool

@@ -1,0 +1,52 @@
+// What every kernel's interface is made of.
+//
+// A kernel is a function `name(const NameArgs&, const Launch&)`, declared in this folder and defined once in
+// cpu/ and once in cuda/. It sees raw pointers, never allocates device memory and never synchronises.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define HOST_DEVICE inline
+#endif
+
+namespace sparsepool {
+
+struct Launch {
+  int device;    // CUDA: the GPU's index
+  void* stream;  // CUDA: torch's current stream on it
+  int threads;   // CPU: torch's thread count
+};
+
+enum class DType { float32, float16, bfloat16 };
+
+// A tensor whose type is read at run time, for what is too small to deserve a template: biases, statistics.
+// Each backend has `read` and `write` for it.
+struct Floats {
+  void* data;  // null if the tensor is absent
+  DType dtype;
+
+  HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+};
+
+// A short tuple of integers, such as one for each axis. Entries past its length are 0.
+template <int kCapacity>
+struct Ints {
+  int64_t values[kCapacity];
+
+  HOST_DEVICE int64_t operator[](int i) const { return values[i]; }
+};
+
+template <typename A, typename B>
+HOST_DEVICE constexpr auto ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+template <typename A, typename B>
+HOST_DEVICE constexpr auto round_up(A a, B b) {
+  return ceil_div(a, b) * b;
+}
+
+}  // namespace sparsepool

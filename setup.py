@@ -1,0 +1,189 @@
+"""Builds the kernels with ninja: one extension module for CUDA and one for each CPU instruction set.
+
+No module includes a torch header, so one build serves every torch version and building needs no torch.
+"""
+
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import ninja
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+CSRC = Path(__file__).resolve().parent / "csrc"
+CXX = shlex.split(os.environ.get("CXX", "c++"))
+CXXFLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))
+SHARED = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
+COMMON = ["-std=c++17", "-O3", f"-I{CSRC}"]
+HOST = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-Wall"]
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+INSTRUCTION_SETS = {"generic": [], "avx2": AVX2, "avx512": AVX512}
+
+NINJA_RULES = """\
+rule compile
+  command = $tool -MD -MF $out.d -c $in -o $out
+  description = $out
+  depfile = $out.d
+  deps = gcc
+rule link
+  command = $tool $in -o $out
+  description = $out
+"""
+
+
+def tell(message: str) -> None:
+    print(f"sparsepool: {message}", file=sys.stderr)
+
+
+def output_of(*command: str) -> str:
+    """What a command prints, or nothing if it is missing or fails."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+
+
+def compiles(source: str, *flags: str) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        probe = Path(folder, "probe.cpp")
+        probe.write_text(source + "\nint main() {}\n")
+        try:
+            command = [*CXX, *flags, str(probe), "-o", str(probe.with_suffix(""))]
+            return subprocess.run(command, capture_output=True).returncode == 0
+        except OSError:
+            return False
+
+
+def find_nvcc() -> str | None:
+    wanted = os.environ.get("SPARSEPOOL_CUDA")
+    if wanted == "0":
+        return None
+    home = os.environ.get("CUDA_HOME")
+    places = [*([f"{home}/bin/nvcc"] if home else []), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    nvcc = next(filter(None, map(shutil.which, places)), None)
+    if nvcc is None and wanted == "1":
+        sys.exit("sparsepool: SPARSEPOOL_CUDA=1, but nvcc is neither on PATH nor in CUDA_HOME/bin.")
+    return nvcc
+
+
+def gpu_architectures(nvcc: str) -> dict[int, bool]:
+    """The compute capabilities to build, such as 86, and whether each also gets PTX."""
+    known = {int(number) for number in re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))}
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    text = listed or output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    wanted = {}
+    for entry in re.findall(r"[^;,\s]+", text):
+        if match := re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry):
+            wanted[int(match[1] + match[2])] = bool(match[3])
+        elif listed:
+            sys.exit(f"sparsepool: TORCH_CUDA_ARCH_LIST has {entry!r}; expected the form '8.6;9.0+PTX'.")
+    wanted = {number: ptx for number, ptx in wanted.items() if number >= 80}
+    if listed or (wanted and wanted.keys() <= known):
+        return wanted
+    # The card is not known yet, or is newer than nvcc: one build a generation, and PTX for the rest.
+    return {number: number == 80 for number in (80, 90, 100, 120) if number in known}
+
+
+def gencode(architectures: dict[int, bool]) -> list[str]:
+    flags = []
+    for number, ptx in sorted(architectures.items()):
+        name = "90a" if number == 90 else number  # wgmma exists in sm_90a alone.
+        flags.append(f"-gencode=arch=compute_{name},code=sm_{name}")
+        if ptx:
+            flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
+    return flags
+
+
+class Module(Extension):
+    """An extension module, with the command that compiles each of its sources and the one that links."""
+
+    def __init__(self, backend: str, commands: dict[Path, list[str]], link: list[str], *defines: str) -> None:
+        super().__init__(f"sparsepool.kernels._{backend}", sources=[])
+        includes = [f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))]
+        bindings = [*CXX, *COMMON, *HOST, "-O1", *includes, f"-DSPARSEPOOL_MODULE=_{backend}", *defines]
+        self.backend = backend
+        self.commands = {CSRC / "bindings" / "module.cpp": bindings, **commands}
+        self.link = link
+
+
+def cpu_modules() -> list[Module]:
+    names = list(INSTRUCTION_SETS) if platform.machine().lower() in ("x86_64", "amd64") else ["generic"]
+    if (only := os.environ.get("SPARSEPOOL_CPU")) in names:
+        names = [only]
+    openmp = ["-fopenmp"] if compiles("#include <omp.h>", "-fopenmp") else []
+    if not openmp:
+        tell("the compiler has no OpenMP, so the CPU kernels will run on one thread.")
+    modules = []
+    for name in names:
+        command = [*CXX, *COMMON, *HOST, *openmp, *INSTRUCTION_SETS[name], *CXXFLAGS]
+        commands = dict.fromkeys(sorted(CSRC.glob("cpu/**/*.cpp")), command)
+        modules.append(Module(name, commands, [*CXX, *SHARED, *openmp, *CXXFLAGS]))
+    return modules
+
+
+def cuda_modules() -> list[Module]:
+    nvcc = find_nvcc()
+    architectures = gpu_architectures(nvcc) if nvcc else {}
+    if not nvcc or not architectures:
+        tell("building for the CPU only. The CUDA kernels need nvcc and a target of sm_80 or later.")
+        return []
+    command = [nvcc, *COMMON, "--expt-relaxed-constexpr", f"-Xcompiler={','.join(HOST)}"]
+    command += [f"-DSPARSEPOOL_WGMMA={int(90 in architectures)}", "-Xfatbin=-compress-all"]
+    commands = {}
+    for source in sorted(CSRC.glob("cuda/**/*.cu")):
+        if not source.stem.endswith("wgmma"):
+            commands[source] = command + gencode(architectures)
+        elif 90 in architectures:
+            commands[source] = command + gencode({90: False})
+    built = " ".join(f"sm_{number}{'+PTX' * ptx}" for number, ptx in sorted(architectures.items()))
+    # nvcc links too: it alone knows where its static runtime lies.
+    link = [nvcc, "-shared", "-cudart=static", *gencode(architectures)]
+    return [Module("cuda", commands, link, f'-DSPARSEPOOL_GPUS="{built}"')]
+
+
+def all_modules() -> list[Module]:
+    if compiles("#include <Python.h>", "-std=c++17", f"-I{sysconfig.get_path('include')}"):
+        return cpu_modules() + cuda_modules()
+    if os.environ.get("SPARSEPOOL_CUDA") == "1":
+        sys.exit("sparsepool: SPARSEPOOL_CUDA=1, but a C++17 compiler or Python's headers are missing.")
+    tell("found no C++17 compiler with Python's headers. Installing the slow, portable path alone.")
+    return []
+
+
+class BuildWithNinja(build_ext):
+    def build_extensions(self) -> None:
+        # Not build_temp: pip makes that anew for each editable install, and nothing would be reused.
+        folder = CSRC.parent / "build" / f"ninja-{sys.implementation.cache_tag}"
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "build.ninja").write_text(NINJA_RULES + "".join(map(self.steps, self.extensions)))
+        program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
+        jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))
+        subprocess.run([program, "-C", str(folder), "-j", jobs], check=True)
+        for module in self.extensions:
+            target = Path(self.get_ext_fullpath(module.name))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(folder / f"{module.backend}.so", target)
+
+    @staticmethod
+    def steps(module: Module) -> str:
+        def step(target: str, rule: str, inputs: list[str], tool: list[str]) -> str:
+            paths = " ".join(re.sub(r"([$ :])", r"$\1", path) for path in inputs)
+            return f"build {target}: {rule} {paths}\n  tool = {shlex.join(tool).replace('$', '$$')}\n"
+
+        objects = {source: f"{module.backend}/{source.relative_to(CSRC)}.o" for source in module.commands}
+        steps = [step(objects[file], "compile", [str(file)], tool) for file, tool in module.commands.items()]
+        return "".join(steps) + step(f"{module.backend}.so", "link", list(objects.values()), module.link)
+
+
+setup(ext_modules=all_modules(), cmdclass={"build_ext": BuildWithNinja})

@@ -1,0 +1,3 @@
+"""The function behind each layer."""
+
+__all__: list[str] = []

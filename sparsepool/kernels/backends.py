@@ -1,0 +1,142 @@
+"""Finds the compiled module that serves a device, and calls into it."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+KERNEL_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
+INSTRUCTION_SETS = ("avx512", "avx2", "generic")
+_REINSTALL = "reinstall sparsepool with pip's --no-cache-dir"
+
+
+@dataclass
+class Switches:
+    """Which paths may be taken. The environment sets them for a process, `switched` for a while."""
+
+    cpu: str = os.environ.get("SPARSEPOOL_CPU", INSTRUCTION_SETS[0])  # The widest instruction set to use.
+    wgmma: bool = os.environ.get("SPARSEPOOL_WGMMA") != "0"
+    portable: bool = os.environ.get("SPARSEPOOL_PORTABLE") == "1"
+
+
+switches = Switches()
+
+
+@contextmanager
+def switched(**values: Any) -> Iterator[None]:
+    before = dict(vars(switches))
+    vars(switches).update(values)
+    try:
+        yield
+    finally:
+        vars(switches).update(before)
+
+
+def _is_built(backend: str) -> bool:
+    return importlib.util.find_spec(f"{__package__}._{backend}") is not None
+
+
+@functools.cache
+def _load(backend: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}._{backend}")
+
+
+@functools.cache
+def cpu_backend(widest: str) -> str | None:
+    """The best instruction set up to `widest` that was built and that this processor runs."""
+    if widest not in INSTRUCTION_SETS:
+        raise ValueError(f"SPARSEPOOL_CPU is {widest!r}; expected one of {', '.join(INSTRUCTION_SETS)}.")
+    supported = torch.backends.cpu.get_cpu_capability().lower()
+    start = max(
+        INSTRUCTION_SETS.index(name) if name in INSTRUCTION_SETS else 2 for name in (widest, supported)
+    )
+    return next(filter(_is_built, INSTRUCTION_SETS[start:]), None)
+
+
+def _has_tensor_cores(index: int) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(index) >= (8, 0)
+
+
+def _build_problem(index: int) -> str:
+    """Why this build cannot serve a GPU that deserves kernels, and what to do. Empty if it can."""
+    if not _is_built("cuda"):
+        return f"it was built without CUDA. Put nvcc on PATH and {_REINSTALL}."
+    if problem := _load("cuda").device_problem(index):
+        major, minor = torch.cuda.get_device_capability(index)
+        return (
+            f"its kernels for {_load('cuda').gpus} do not load ({problem}). Update the driver to nvcc's "
+            f"CUDA version, or set TORCH_CUDA_ARCH_LIST={major}.{minor} and {_REINSTALL}."
+        )
+    return ""
+
+
+@functools.cache
+def _serves_gpu(index: int) -> bool:
+    if not _has_tensor_cores(index):
+        return False
+    if problem := _build_problem(index):
+        warnings.warn(f"sparsepool takes its slow, portable path on cuda:{index}: {problem}", stacklevel=2)
+    return not problem
+
+
+def serves_device(tensor: Tensor) -> bool:
+    """Whether there are kernels for this tensor's device."""
+    if switches.portable:
+        return False
+    if tensor.is_cuda:
+        return _serves_gpu(tensor.get_device())
+    return tensor.is_cpu and cpu_backend(switches.cpu) is not None
+
+
+def serves(features: Tensor) -> bool:
+    """Whether there are kernels for this tensor's device and type."""
+    return features.dtype in KERNEL_DTYPES and serves_device(features)
+
+
+def current_stream(index: int) -> int:
+    # The public torch.cuda.current_stream takes longer than a launch.
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def run(kernel: str, *fields: Any) -> Any:
+    """Call a kernel with the fields of its struct in csrc/interface. The first is a tensor on its device."""
+    index = fields[0].get_device()
+    if index < 0:
+        return getattr(_load(cpu_backend(switches.cpu)), kernel)(-1, 0, torch.get_num_threads(), fields)
+    return getattr(_load("cuda"), kernel)(index, current_stream(index), 0, fields)
+
+
+def _gpu_path(index: int) -> str:
+    if not _has_tensor_cores(index):
+        return "portable: the kernels need an NVIDIA card of sm_80 or later"
+    if problem := _build_problem(index):
+        return f"portable: {problem}"
+    hopper = torch.cuda.get_device_capability(index) == (9, 0) and "sm_90" in _load("cuda").gpus
+    return f"CUDA kernels, {'wgmma' if hopper and switches.wgmma else 'mma.sync'}"
+
+
+def describe() -> dict[str, str]:
+    """What was built, and the path that each device takes."""
+    cpu = cpu_backend(switches.cpu)
+    no_compiler = f"portable: no C++ compiler was found at install time. Install one and {_REINSTALL}."
+    paths = {"cpu": f"CPU kernels, {cpu}, {torch.get_num_threads()} threads" if cpu else no_compiler}
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        paths[f"cuda:{index} ({torch.cuda.get_device_name(index)})"] = _gpu_path(index)
+    if torch.backends.mps.is_available():
+        paths["mps"] = "portable"
+    if switches.portable:
+        paths = dict.fromkeys(paths, "portable: SPARSEPOOL_PORTABLE is set")
+    return {
+        "CPU kernels": ", ".join(filter(_is_built, INSTRUCTION_SETS)) or "none",
+        "CUDA kernels": _load("cuda").gpus if _is_built("cuda") else "none: built without nvcc, CPU only",
+        **paths,
+    }

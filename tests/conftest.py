@@ -1,0 +1,47 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from sparsepool.kernels import backends
+
+# Each way to compute: the device, and the switches that select it there.
+PATHS = {
+    "portable": ("cpu", {"portable": True}),
+    "cpu": ("cpu", {}),
+    "cuda": ("cuda", {}),
+}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU; select with -m gpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["portable", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the portable path, the CPU kernels and the CUDA kernels."""
+    name, switches = PATHS[request.param]
+    with backends.switched(**switches):
+        if not backends.switches.portable:
+            assert backends.serves_device(torch.empty(0, device=name)), "the kernels are not built"
+        yield torch.device(name)
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=lambda dtype: str(dtype)[6:])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def real_data():
+    """The folder of real scans, which are not ours to distribute."""
+    if "SPARSEPOOL_DATA" not in os.environ:
+        pytest.skip("set SPARSEPOOL_DATA to a folder of real scans")
+    return Path(os.environ["SPARSEPOOL_DATA"])
