@@ -28,6 +28,13 @@ void bind(py::module_& module, const char* name, Result (*kernel)(const Args&, c
 #define BIND(kernel) bind(module, #kernel, kernel)
 
 PYBIND11_MODULE(SPARSEPOOL_MODULE, module) {
+  BIND(batch_moments);
+  BIND(batch_norm);
+  BIND(batch_norm_sums);
+  BIND(batch_norm_grad);
+  BIND(conv);
+  BIND(conv_weight_grad_workspace);
+  BIND(conv_weight_grad);
 #ifdef SPARSEPOOL_GPUS
   module.attr("gpus") = SPARSEPOOL_GPUS;
   module.def("device_problem", device_problem);

@@ -1,0 +1,84 @@
+// The matrix product behind a convolution and both its gradients: sums += left * right.
+//
+// Each row of `left` and of `sums` comes by a pointer of its own, so gathering and scattering cost nothing.
+// A row's result does not depend on which rows come with it.
+#pragma once
+
+#include "cpu/vector.h"
+
+namespace sparsepool {
+
+// A tile of sums stays in registers while the product runs down its depth. It is two vectors wide, which
+// divides the usual channel counts (32, 64, 96) on every instruction set. Six rows then fill 16 registers:
+// 12 sums, 2 vectors of `right` and a value of `left`. Twelve sums keep two multipliers of latency four
+// busy, on eight loads. With 32 registers the limit is the integer ones, of which each row needs one.
+constexpr int kTileVectors = 2;
+constexpr int kTileColumns = kTileVectors * kLanes;
+constexpr int kTileRows = kVectorRegisters == 32 ? 8 : 6;
+
+// A matrix cut into panels as wide as a tile, each of them contiguous. The last is padded with zeros.
+struct Panels {
+  float* data;
+  int64_t rows;
+  int columns;
+
+  static int64_t size(int64_t rows, int columns) { return rows * round_up(columns, kTileColumns); }
+
+  float* at(int64_t row, int column) const {
+    return data + (column / kTileColumns * rows + row) * kTileColumns + column % kTileColumns;
+  }
+
+  template <typename T>
+  void set_row(int64_t row, const T* values) const {
+    int column = 0;
+    for (; column + kTileColumns <= columns; column += kTileColumns) {
+      convert(values + column, kTileColumns, at(row, column));
+    }
+    if (column < columns) {
+      std::fill_n(at(row, column), kTileColumns, 0.f);
+      convert(values + column, columns - column, at(row, column));
+    }
+  }
+};
+
+// sums[r][column + c] += sum over d of left[r][d * kStep] * panel[d][c], for kRows rows and a tile's columns.
+template <int kStep, int kRows>
+void multiply_tile(const float* const* left, const float* panel, int depth, float* const* sums, int column) {
+  Vector tile[kRows][kTileVectors] = {};
+  for (int64_t d = 0; d < depth; ++d) {
+    for (int r = 0; r < kRows; ++r) {
+      for (int v = 0; v < kTileVectors; ++v) {
+        tile[r][v] =
+            multiply_add(left[r][d * kStep], load(panel + d * kTileColumns + v * kLanes), tile[r][v]);
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+    float* const row = sums[r] + column;
+    for (int v = 0; v < kTileVectors; ++v) store(row + v * kLanes, load(row + v * kLanes) + tile[r][v]);
+  }
+}
+
+// The same for any number of rows. Those left over get a lower tile, so no multiplication is wasted.
+template <int kStep, int kRows = kTileRows>
+void multiply_panel(int rows, const float* const* left, const float* panel, int depth, float* const* sums,
+                    int column) {
+  for (; rows >= kRows; rows -= kRows, left += kRows, sums += kRows) {
+    multiply_tile<kStep, kRows>(left, panel, depth, sums, column);
+  }
+  if constexpr (kRows > 1) {
+    if (rows > 0) multiply_panel<kStep, kRows - 1>(rows, left, panel, depth, sums, column);
+  }
+}
+
+// Multiplies by the first `depth` rows of `right`. Rows of `sums` are padded to whole tiles.
+// A panel stays in the first-level cache while all rows pass by it.
+template <int kStep>
+void multiply(int rows, const float* const* left, const Panels& right, int depth, float* const* sums) {
+  for (int column = 0; column < right.columns; column += kTileColumns) {
+    multiply_panel<kStep>(rows, left, right.at(0, column), depth, sums, column);
+  }
+}
+
+}  // namespace sparsepool
