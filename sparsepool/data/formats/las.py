@@ -1,0 +1,119 @@
+"""LAS and LAZ, through laspy."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..cloud import Cloud
+from . import records
+from .columns import RGB, Columns, standard_names
+
+SUFFIXES = (".las", ".laz")
+_CHUNK = 500_000  # points
+
+
+def read(path: Path) -> Columns:
+    import laspy
+
+    with _open(path) as reader:
+        header = reader.header
+        # A compressed file's size does not bound its points, so memory is taken only as they arrive.
+        chunks = [chunk.array for chunk in reader.chunk_iterator(_CHUNK)]
+    records.require(header.point_count, sum(map(len, chunks)), "points")
+    if not chunks:
+        raise ValueError("it holds no points")
+    points = laspy.ScaleAwarePointRecord(
+        np.concatenate(chunks), header.point_format, header.scales, header.offsets
+    )
+    del chunks
+    names = [name.lower() for name in header.point_format.standard_dimension_names]  # "x" is "X" scaled
+    columns = {name: np.asarray(points[name]) for name in names}
+    for name in header.point_format.extra_dimension_names:
+        clashes = standard_names([name])[0] in standard_names(columns)
+        columns[f"extra_{name}" if clashes else name] = np.asarray(points[name])
+    # Point formats have fixed fields, and surveys leave at zero those that they did not measure.
+    for group in (RGB, ("intensity",)):
+        if not any(columns[name].any() for name in group if name in columns):
+            columns = {name: column for name, column in columns.items() if name not in group}
+    return columns
+
+
+def largest_class(path: Path) -> int:
+    with _open(path) as reader:
+        return int(reader.header.point_format.dimension_by_name("classification").max)
+
+
+def relabel(source: Path, path: Path, labels: np.ndarray) -> None:
+    """Copy a file with all its fields and records, and new classes."""
+    import laspy
+
+    with _open(source) as reader:
+        header = deepcopy(reader.header)
+        # A cloud-optimised file's index points into its own compressed bytes, so it cannot be copied.
+        header.vlrs = [record for record in header.vlrs if record.user_id != "copc"]
+        extended = [record for record in header.evlrs or () if record.user_id != "copc"]
+        with laspy.open(path, "w", header=header, laz_backend=laspy.LazBackend.Lazrs) as writer:
+            for index, chunk in enumerate(reader.chunk_iterator(_CHUNK)):
+                chunk.classification = labels[index * _CHUNK : (index + 1) * _CHUNK].astype(np.uint8)
+                writer.write_points(chunk)
+            if extended:
+                writer.write_evlrs(laspy.vlrs.vlrlist.VLRList(extended))
+
+
+def write(path: Path, cloud: Cloud, labels: np.ndarray) -> None:
+    import laspy
+
+    header = laspy.LasHeader(version="1.4", point_format=6 if cloud.colors is None else 7)
+    header.offsets = np.floor(cloud.points.min(axis=0))
+    # The finest power of ten at which the coordinates fit 32 bits.
+    header.scales = 10 ** np.ceil(np.log10((cloud.points.max(axis=0) - header.offsets + 1) / 2e9))
+    data = laspy.LasData(header)
+    data.x, data.y, data.z = cloud.points.T
+    data.classification = labels.astype(np.uint8)
+    if cloud.colors is not None:
+        data.red, data.green, data.blue = np.round(cloud.colors.T * 65535).astype(np.uint16)
+    data.write(path, laz_backend=laspy.LazBackend.Lazrs)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    import laspy
+    import lazrs
+
+    size = path.stat().st_size
+    try:
+        _check_records(path, size)
+        # The parallel backend's thread pool would hang data loader workers forked after it.
+        with laspy.open(path, laz_backend=laspy.LazBackend.Lazrs) as reader:
+            header = reader.header
+            if not header.are_points_compressed:
+                end = header.offset_to_point_data + header.point_count * header.point_format.size
+                records.require(end, size, "bytes")
+            yield reader
+    except (laspy.LaspyException, lazrs.LazrsError, struct.error) as error:
+        raise ValueError(
+            f"it is truncated, damaged or no LAS file ({type(error).__name__}: {error})"
+        ) from None
+
+
+def _check_records(path: Path, size: int) -> None:
+    """laspy believes the header's counts and lengths of records, and would loop or allocate for them."""
+    with path.open("rb") as file:
+        header = file.read(247)
+        if not header.startswith(b"LASF"):
+            raise ValueError("it is no LAS file: it does not start with 'LASF'")
+        points_start, count = struct.unpack_from("<II", header, 96)
+        records.require(max(points_start, count * 54), size, "bytes")
+        end, count = struct.unpack_from("<QI", header, 235) if header[25] >= 4 else (0, 0)
+        for _ in range(count):
+            records.require(end + 60, size, "bytes")
+            file.seek(end + 20)
+            end += 60 + struct.unpack("<Q", file.read(8))[0]
+            records.require(end, size, "bytes")

@@ -1,0 +1,219 @@
+import json
+import struct
+import tracemalloc
+from pathlib import Path
+
+import laspy
+import lzf
+import numpy as np
+import pytest
+
+from sparsepool.data import read
+
+POINTS = np.array([[1.5, 2, 3], [4, -5.25, 6], [7, 8, 9.75]])
+COLORS = np.array([[255, 0, 51], [0, 102, 0], [1, 2, 3]], np.uint8)
+LABELS = np.array([2, 6, 2])
+TABLE = np.column_stack([POINTS, COLORS, LABELS])
+CSV = "x,y,z,red,green,blue,label\n" + "".join(",".join(f"{v:g}" for v in row) + "\n" for row in TABLE)
+ROWS = CSV.split("\n", 1)[1].replace(",", " ")
+
+
+def ply(encoding, faces=((0, 1, 2), (0, 1, 2, 1))):
+    """Faces of two sizes come first, so the reader must walk them to find the vertices."""
+    header = (
+        f"ply\nformat {encoding} 1.0\nelement face {len(faces)}\nproperty list uchar int vertex_indices\n"
+    )
+    header += "element vertex 3\n" + "".join(f"property float {axis}\n" for axis in "xyz")
+    header += (
+        "".join(f"property uchar {name}\n" for name in ("red", "green", "blue", "label")) + "end_header\n"
+    )
+    if encoding == "ascii":
+        return (header + "".join(f"{len(f)} {' '.join(map(str, f))}\n" for f in faces) + ROWS).encode()
+    order = "<" if "little" in encoding else ">"
+    body = [struct.pack(f"{order}B{len(face)}i", len(face), *face) for face in faces]
+    body += [struct.pack(f"{order}3f4B", *row[:3], *row[3:].astype(int)) for row in TABLE]
+    return header.encode() + b"".join(body)
+
+
+def pcd(encoding):
+    header = "# .PCD\nVERSION .7\nFIELDS x y z rgb label\nSIZE 4 4 4 4 4\nTYPE F F F U U\nCOUNT 1 1 1 1 1\n"
+    header += f"WIDTH 3\nHEIGHT 1\nPOINTS 3\nDATA {encoding}\n"
+    columns = [*POINTS.T.astype("<f4"), (COLORS @ [65536, 256, 1]).astype("<u4"), LABELS.astype("<u4")]
+    if encoding == "ascii":
+        return (
+            header + "".join(" ".join(map(str, row)) + "\n" for row in zip(*columns, strict=True))
+        ).encode()
+    if encoding == "binary":
+        return header.encode() + np.rec.fromarrays(columns).tobytes()
+    packed = lzf.compress(b"".join(column.tobytes() for column in columns), 100)
+    return header.encode() + struct.pack("<II", len(packed), 60) + packed
+
+
+def las(path):
+    data = laspy.LasData(laspy.LasHeader(version="1.2", point_format=3))
+    data.x, data.y, data.z = POINTS.T
+    data.red, data.green, data.blue = COLORS.T.astype(np.uint16) * 257
+    data.classification = LABELS
+    data.write(path)
+
+
+FILES = {
+    "text.ply": ply("ascii"),
+    "little.ply": ply("binary_little_endian"),
+    "triangles.ply": ply("binary_little_endian", [(0, 1, 2)] * 3),
+    "big.ply": ply("binary_big_endian"),
+    "text.pcd": pcd("ascii"),
+    "binary.pcd": pcd("binary"),
+    "compressed.pcd": pcd("binary_compressed"),
+    "scan.las": las,
+    "scan.laz": las,
+    "table.npy": lambda path: np.save(path, TABLE),
+    "table.csv": CSV.encode(),
+}
+AS_PEOPLE_SAVE_THEM = {
+    "CAPITALS.CSV": CSV.upper().encode(),
+    "mark.csv": CSV.encode("utf-8-sig"),
+    "wide.txt": CSV.replace(",", "\t").encode("utf-16"),
+    "crlf.csv": CSV.replace("\n", "\r\n").encode(),
+    "german.csv": CSV.replace(",", ";").replace(".", ",").encode(),
+    "title.csv": ("Relevé 12, north wing\n\n" + CSV).encode("latin-1"),
+    "blank.csv": CSV.replace("\n", "\n\n,,,\n").encode(),
+    "trailing.csv": CSV.replace("\n", ",\n").encode(),
+    "order.csv": "\n".join(",".join(line.split(",")[::-1]) for line in CSV.split()).encode(),
+    "named_rows.csv": "\n".join(f'"a, b",{line}' for line in CSV.split()).encode(),
+    "units.txt": ("//X (m) Y (m) Z (m) R G B scalar_Classification\n" + ROWS).encode(),
+    "windows.PLY": b"\xef\xbb\xbf" + ply("ascii").replace(b"\n", b"\r\n\r\n"),
+    "windows.PCD": b"\xef\xbb\xbf" + pcd("ascii").replace(b"\n", b"\r\n\r\n"),
+}
+
+
+def save(folder, name, content):
+    path = folder / name
+    if callable(content):
+        content(path)
+    else:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+@pytest.mark.parametrize("name", FILES | AS_PEOPLE_SAVE_THEM)
+def test_every_form_gives_the_same_cloud(tmp_path, name):
+    cloud = read(save(tmp_path, name, (FILES | AS_PEOPLE_SAVE_THEM)[name]))
+    assert (cloud.points.dtype, cloud.colors.dtype, cloud.labels.dtype) == (np.float64, np.float32, np.int64)
+    assert np.array_equal(cloud.points, POINTS) and np.array_equal(cloud.labels, LABELS)
+    assert cloud.colors == pytest.approx(COLORS / 255)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "found"),
+    [
+        ("a.xyz", "1 2 3\n4 5 6\n", set()),
+        ("a.xyz", "1,5 2,5 3 -7\n", {"intensity"}),
+        ("a.xyz", "1 2 3 0 0.6 0.8\n", {"normals"}),
+        ("a.xyz", "1 2 3 0.2 0.6 0.2\n", {"colors"}),
+        ("a.xyz", "1 2 3 0 0.6 -0.8 10 20 30\n", {"normals", "colors"}),
+        ("a.xyz", "1 2 3 10 20 30 255\n", {"colors"}),
+        ("a.txt", "1 2 3 -900 10 20 30\n", {"intensity", "colors"}),
+        ("a.pts", "1\n1 2 3 40 10 20 30\n1\n1 2 3 40 10 20 30\n", {"intensity", "colors"}),
+    ],
+)
+def test_columns_without_a_header_are_known_by_their_content(tmp_path, name, content, found):
+    cloud = read(save(tmp_path, name, content))
+    assert {
+        key for key in ("colors", "normals", "intensity", "labels") if getattr(cloud, key) is not None
+    } == found
+
+
+def test_rows_that_are_not_finite_are_left_out_and_remembered(tmp_path):
+    cloud = read(
+        save(tmp_path, "a.csv", "x,y,z,label,time\n1,2,3,4,5\nnan,2,3,nan,6\n1,2,inf,7,7\n3,2,1,9,8\n")
+    )
+    assert cloud.points.tolist() == [[1, 2, 3], [3, 2, 1]]
+    assert (cloud.labels.tolist(), cloud.fields["time"].tolist()) == ([4, 9], [5, 8])
+    assert cloud.finite.tolist() == [True, False, False, True]
+
+
+def test_nuscenes_sweep_has_five_columns(tmp_path):
+    cloud = read(save(tmp_path, "a.pcd.bin", np.arange(20, dtype="<f4").tobytes()))
+    assert (cloud.points[1].tolist(), cloud.intensity[1], cloud.fields["ring"][1]) == ([5, 6, 7], 8, 9)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.obj", "v 1 2 3", "expected one of .ply"),
+        ("a.txt", "", "neither a header"),
+        ("a.txt", ROWS, "7 columns without a header"),
+        ("a.txt", "1 2\n3 4\n", "at least the 3 columns"),
+        ("a.csv", "lat,lon,alt\n1,2,3\n", "neither a header with x, y and z"),
+        ("a.csv", "x,y,z\n", "no points"),
+        ("a.csv", "x,y,z\n1,2,3\n4,5\n", "line 3"),
+        ("a.csv", "x,y,z\n1,2,3\n#N/A,5,6\n", "line 3"),
+        ("a.csv", "x,y,z\n1,5,2,5,3,5\n", "names 3 columns, but the rows have 6"),
+        ("a.csv", "x;y;z\n1,234;2.5;3\n", "both points and commas"),
+        ("a.csv", "x,y,z,X\n1,2,3,4\n", "more than one column"),
+        ("a.csv", "x,y,z,label\n1,2,3,0.5\n", "whole numbers"),
+        ("a.pts", "3\n1 2 3\n4 5 6\n", "promises 3 points"),
+        ("a.ply", ply("ascii").replace(b"255", b"256"), "does not fit"),
+        ("a.bin", bytes(20), "no multiple of 16"),
+        ("a.las", CSV, "no LAS file"),
+        ("a.npy", lambda path: np.save(path, np.array([{}])), "no plain NumPy array"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_refusal_names_the_file_and_the_cause(tmp_path, name, content, cause):
+    with pytest.raises(ValueError, match=f"{name}: .*{cause}"):
+        read(save(tmp_path, name, content))
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if name != "table.csv"])
+def test_truncated_file_is_refused(tmp_path, name):
+    whole = save(tmp_path, name, FILES[name]).read_bytes()
+    for size in range(0, len(whole) - 2, 7):
+        with pytest.raises(ValueError, match=name):
+            read(save(tmp_path, name, whole[:size]))
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if name != "table.csv"])
+def test_nothing_is_allocated_for_a_false_promise(tmp_path, name):
+    content = save(tmp_path, name, FILES[name]).read_bytes()
+    if name.startswith("scan"):
+        content = content[:107] + struct.pack("<I", 4_000_000_000) + content[111:]
+    for count in (b"vertex 3", b"POINTS 3"):
+        content = content.replace(count, count + b"000000000")
+    path = save(tmp_path, name, content.replace(b"(3, 7), }         ", b"(3000000000, 7), }"))
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="truncated"):
+        read(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50e6
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if not name.startswith("scan")])
+def test_damaged_file_gives_a_cloud_or_a_value_error(tmp_path, name):
+    whole = np.frombuffer(save(tmp_path, name, FILES[name]).read_bytes(), np.uint8)
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        damaged = whole.copy()
+        damaged[rng.integers(len(whole), size=2)] = rng.choice([*b'0129 \n,."-', 0, 255], 2)
+        try:
+            points = read(save(tmp_path, name, damaged.tobytes())).points
+        except ValueError as error:
+            assert name in str(error)
+        else:
+            assert points.shape[1] == 3 and np.isfinite(points).all()
+
+
+def test_files_of_other_tools(real_data):
+    folder = real_data / "formats"
+    for name, expected in json.loads((folder / "expected.json").read_text()).items():
+        if "refuse" in expected:
+            with pytest.raises(ValueError, match=Path(name).name):
+                read(folder / name)
+            continue
+        cloud = read(folder / name)
+        found = len(cloud), cloud.colors is not None, cloud.labels is not None
+        assert found == (expected["points"], expected["colour"], expected["labels"]), name
+        assert cloud.points.min(0) == pytest.approx(expected["min"], rel=1e-12), name
+        assert cloud.points.max(0) == pytest.approx(expected["max"], rel=1e-12), name
