@@ -28,6 +28,12 @@ void bind(py::module_& module, const char* name, Result (*kernel)(const Args&, c
 #define BIND(kernel) bind(module, #kernel, kernel)
 
 PYBIND11_MODULE(SPARSEPOOL_MODULE, module) {
+  BIND(rules_workspace);
+  BIND(sort_sites);
+  BIND(reach_cells);
+  BIND(cells_to_sites);
+  BIND(find_neighbors);
+  BIND(list_pairs);
   BIND(batch_moments);
   BIND(batch_norm);
   BIND(batch_norm_sums);
@@ -36,6 +42,7 @@ PYBIND11_MODULE(SPARSEPOOL_MODULE, module) {
   BIND(conv_weight_grad_workspace);
   BIND(conv_weight_grad);
 #ifdef SPARSEPOOL_GPUS
+  BIND(cut_into_tiles);
   module.attr("gpus") = SPARSEPOOL_GPUS;
   module.def("device_problem", device_problem);
 #endif

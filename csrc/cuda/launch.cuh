@@ -9,6 +9,10 @@
 
 #include "interface/types.h"
 
+#ifndef SPARSEPOOL_WGMMA
+#define SPARSEPOOL_WGMMA 0  // setup.py sets it when it builds for sm_90a
+#endif
+
 namespace sparsepool {
 
 constexpr unsigned kAllLanes = 0xffffffff;
@@ -33,6 +37,7 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   int shared_bytes = 0;
+  bool early = false;  // the kernel calls await_predecessor, so it may start while that one ends
 };
 
 // One thread for each of `items`.
@@ -41,6 +46,16 @@ inline Grid grid_for(int64_t items, int threads = 256) {
 }
 
 __device__ __forceinline__ int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+
+// Comes before the first access to global memory in a kernel that starts early.
+__device__ __forceinline__ void await_predecessor() {
+#if __CUDA_ARCH__ == 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Whether this is an H100 or its kin, running code that was built for it.
+inline bool on_hopper(const Launch& launch) { return SPARSEPOOL_WGMMA && gpu_of(launch).capability == 90; }
 
 // Lets a kernel have all of a block's shared memory on the current device.
 void allow_all_shared_memory(const void* kernel, const Launch& launch);
@@ -52,6 +67,10 @@ void start(void (*kernel)(Params...), const Grid& grid, const Launch& launch, co
   if (grid.shared_bytes > 32 * 1024) allow_all_shared_memory(reinterpret_cast<const void*>(kernel), launch);
   cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
                             stream_of(launch)};
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &early;
+  config.numAttrs = grid.early && on_hopper(launch);
   check(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

@@ -44,12 +44,12 @@ struct Pairs {
   int offsets;
 };
 
-// Bytes of workspace that sort_sites, reach_cells or cut_into_tiles needs for so many items.
-struct SortWorkspaceArgs {
+// Bytes of workspace that any kernel below needs to sort, or sum, so many items.
+struct RulesWorkspaceArgs {
   const void* anchor;  // any tensor on the device
   int64_t items;
 };
-int64_t sort_workspace(const SortWorkspaceArgs& args, const Launch& launch);
+int64_t rules_workspace(const RulesWorkspaceArgs& args, const Launch& launch);
 
 // A stable sort that also reports what there is to check. Sites that break the promise of `key_bits`, or the
 // limit on the box, come out in a wrong order.
@@ -107,7 +107,7 @@ struct ListPairsArgs {
   int32_t* outputs;  // [capacity]
   int64_t capacity;  // what distinct sites can need; repeated ones may overrun it, and lose pairs
   int64_t* starts;   // [offsets + 1]
-  int32_t* counts;   // [offsets, pitch / kTablePadding + 1], scratch
+  void* workspace;   // for offsets * pitch / kTablePadding items
 };
 void list_pairs(const ListPairsArgs& args, const Launch& launch);
 

@@ -1,0 +1,110 @@
+#include "interface/rules.h"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "common/sites.h"
+#include "cpu/parallel.h"
+
+namespace sparsepool {
+namespace {
+
+constexpr int64_t kSitesPerTask = 2048;
+
+// A stable sort by the low `bits` of key(item), least digit first.
+template <typename Item, typename Key>
+void radix_sort(std::vector<Item>& items, int bits, Key key) {
+  constexpr int kDigitBits = 11, kDigits = 1 << kDigitBits;
+  std::vector<Item> moved(items.size());
+  for (int shift = 0; shift < bits; shift += kDigitBits) {
+    std::vector<size_t> next(kDigits + 1);
+    for (const Item& item : items) ++next[1 + (key(item) >> shift) % kDigits];
+    std::partial_sum(next.begin(), next.end(), next.begin());
+    for (const Item& item : items) moved[next[(key(item) >> shift) % kDigits]++] = item;
+    items.swap(moved);
+  }
+}
+
+template <int kWidth>
+void sort_sites_of_width(const SortSitesArgs& args) {
+  const Site<kWidth>* sites = as_sites<kWidth>(args.coords);
+  for (int i = 0; i < kWidth; ++i) {
+    const auto by_column = [i](const auto& a, const auto& b) { return a.at[i] < b.at[i]; };
+    const auto [least, greatest] = std::minmax_element(sites, sites + args.rows, by_column);
+    args.report[i] = least->at[i];
+    args.report[kWidth + i] = greatest->at[i];
+  }
+  const Box box = box_in<kWidth>(args.report);
+
+  std::vector<std::pair<uint64_t, int32_t>> cells(args.rows);
+  for (int32_t row = 0; row < args.rows; ++row) cells[row] = {cell_of(box, sites[row]), row};
+  radix_sort(cells, bit_length(cell_count(box, kWidth) - 1), [](const auto& cell) { return cell.first; });
+
+  int32_t repeats = 0;
+  for (int64_t i = 0; i < args.rows; ++i) {
+    args.order[i] = cells[i].second;
+    as_sites<kWidth>(args.sorted)[i] = sites[cells[i].second];
+    repeats += i > 0 && cells[i].first == cells[i - 1].first;
+  }
+  args.report[2 * kWidth] = repeats;
+}
+
+}  // namespace
+
+int64_t rules_workspace(const RulesWorkspaceArgs&, const Launch&) { return 0; }
+
+void sort_sites(const SortSitesArgs& args, const Launch&) {
+  with_width(args.dims, [&](auto width) { sort_sites_of_width<width>(args); });
+}
+
+void reach_cells(const ReachCellsArgs& args, const Launch& launch) {
+  const Window window(args.geometry, !args.geometry.transposed);
+  const uint64_t none = cell_count(args.box, 1 + args.geometry.dims);
+  std::vector<uint64_t> cells(args.rows * args.per_site);
+  with_width(args.geometry.dims, [&](auto width) {
+    parallel_for(args.rows, kSitesPerTask, launch, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        reach_from<decltype(width)::value>(args, window, row, none, cells.data());
+      }
+    });
+  });
+  cells.erase(std::remove(cells.begin(), cells.end(), none), cells.end());
+  radix_sort(cells, bit_length(none), [](uint64_t cell) { return cell; });
+  args.cells[0] = std::unique_copy(cells.begin(), cells.end(), args.cells + 1) - (args.cells + 1);
+}
+
+void cells_to_sites(const CellsToSitesArgs& args, const Launch&) {
+  with_width(args.dims, [&](auto width) {
+    for (int64_t row = 0; row < args.rows; ++row) {
+      as_sites<width>(args.coords)[row] = site_of<width>(args.box, args.cells[1 + row]);
+    }
+  });
+}
+
+void find_neighbors(const FindNeighborsArgs& args, const Launch& launch) {
+  const Window window(args.geometry, args.geometry.transposed);
+  with_width(args.geometry.dims, [&](auto width) {
+    parallel_for(args.pitch, kSitesPerTask, launch, [&](int64_t begin, int64_t end) {
+      for (int64_t slot = begin; slot < end; ++slot)
+        find_neighbors_of<decltype(width)::value>(args, window, slot);
+    });
+  });
+}
+
+void list_pairs(const ListPairsArgs& args, const Launch&) {
+  const Table& table = args.table;
+  int64_t count = args.starts[0] = 0;
+  for (int offset = 0; offset < table.offsets; ++offset) {
+    const int32_t* neighbors = table.neighbors + offset * table.pitch;
+    for (int32_t slot = 0; slot < table.slots && count < args.capacity; ++slot) {
+      // Always write, and keep it only if it is a pair: a branch here would be a coin toss.
+      args.inputs[count] = neighbors[slot];
+      args.outputs[count] = table.rows ? table.rows[slot] : slot;
+      count += neighbors[slot] >= 0;
+    }
+    args.starts[offset + 1] = count;
+  }
+}
+
+}  // namespace sparsepool

@@ -1,0 +1,95 @@
+"""A list of coordinates, and what sorting it tells."""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from sparsepool.kernels import rules, rules_numpy
+from sparsepool.kernels.backends import serves_device
+from sparsepool.kernels.cache import Cache
+from sparsepool.kernels.tables import Box, Sorted
+from sparsepool.rules.geometry import INT32, MAX_DIMS, check_box
+
+ANY_KEY_BITS = 62
+
+
+def copy_coords(coords: Tensor) -> Tensor:
+    """A contiguous int32 copy. Wider values must be checked apart, with `survey`."""
+    if not isinstance(coords, Tensor):
+        raise TypeError(f"coords must be a tensor, got {type(coords).__name__}.")
+    if coords.is_floating_point() or coords.is_complex() or coords.dtype == torch.bool:
+        raise TypeError(f"coords must be integers, got {coords.dtype}. For points, use sparsepool.voxelize.")
+    if coords.dim() != 2 or not 2 <= coords.shape[1] <= 1 + MAX_DIMS or coords.shape[0] >= 2**31:
+        raise ValueError(
+            f"coords must be [N, 1 + D]: under 2^31 rows of a batch index and 1 to {MAX_DIMS} axes. "
+            f"Got {list(coords.shape)}."
+        )
+    return coords.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+
+
+class SiteList:
+    """Coordinates in their row order. They are sorted when first needed, and refer to no other sites."""
+
+    __slots__ = ("_box", "_cache", "_in_order", "_key_bits", "builder", "coords", "rows")
+
+    def __init__(
+        self,
+        coords: Tensor,
+        *,
+        in_order: bool = False,
+        box: Box | None = None,
+        key_bits: int = ANY_KEY_BITS,
+        builder: ModuleType | None = None,
+    ) -> None:
+        """Takes over `coords`, contiguous int32. They lie in `box`, or else in one of 2^key_bits cells."""
+        self.coords = coords
+        self.rows = coords.shape[0]
+        self.builder = builder or (rules if serves_device(coords) else rules_numpy)
+        self._in_order = Sorted(coords, None) if in_order or not self.rows else None
+        self._box = box
+        self._key_bits = key_bits if box is None else (box.cells - 1).bit_length()
+        self._cache = Cache(coords)
+
+    def _sort(self) -> tuple[Sorted, Tensor]:
+        return self._cache.get(None, self.builder.sort_sites, self.coords, self._key_bits)
+
+    def sorted(self) -> Sorted:
+        return self._in_order or self._sort()[0]
+
+    def survey(self, source: Tensor | None = None) -> tuple[Box, int]:
+        """The bounding box and the number of repeats, in one host read. There must be rows.
+
+        `source` is what `copy_coords` copied. If the copy lost anything, this raises.
+        """
+        report = self._sort()[1]
+        if source is not None and source.dtype != torch.int32:
+            # Through float, since torch cannot compare its unsigned types.
+            lost = (source.float() - self.coords).abs().max() > INT32.stop
+            *values, overflowed = torch.cat([report, lost[None].to(report)]).tolist()
+            if overflowed:
+                raise ValueError(f"coords must fit int32, got values up to {source.float().abs().max():.4g}.")
+        else:
+            values = report.tolist()
+        width = self.coords.shape[1]
+        box = Box.between(values[:width], values[width:-1])
+        check_box("coords", box)
+        self._box = box
+        return box, values[-1]
+
+    def box(self) -> Box:
+        return self._box or self.survey()[0]
+
+    def moved(self, coords: Tensor) -> "SiteList":
+        """The same list, held in another tensor."""
+        return _restore(coords, *self._facts())
+
+    def _facts(self) -> tuple[bool, Box | None, int]:
+        return self._in_order is not None, self._box, self._key_bits
+
+    def __reduce__(self) -> tuple:
+        return _restore, (self.coords, *self._facts())
+
+
+def _restore(coords: Tensor, in_order: bool, box: Box | None, key_bits: int) -> SiteList:
+    return SiteList(coords, in_order=in_order, box=box, key_bits=key_bits)
