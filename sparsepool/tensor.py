@@ -1,0 +1,198 @@
+"""SparseTensor: a row of features on each active site."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsepool.kernels.tables import Box
+from sparsepool.rules.geometry import MAX_DIMS, check_box
+from sparsepool.rules.site_list import SiteList
+from sparsepool.rules.sites import Sites, Step, make_sites
+
+
+def _check_features(features: Tensor, coords: Tensor) -> None:
+    if not isinstance(features, Tensor):
+        raise TypeError(f"features must be a tensor, got {type(features).__name__}.")
+    if features.dim() != 2 or features.shape[0] != coords.shape[0]:
+        raise ValueError(
+            f"features must be [{coords.shape[0]}, channels], a row a site; got {list(features.shape)}."
+        )
+    if features.device != coords.device:
+        raise ValueError(f"features are on {features.device} and coords on {coords.device}; move one.")
+
+
+# A dataclass, because DistributedDataParallel looks for tensors inside those and inside no other class.
+@dataclass(init=False, repr=False, eq=False)
+class SparseTensor:
+    """Features `[N, C]` on the sites `coords`, integers `[N, 1 + D]` with the batch index first.
+
+    With `spatial_shape`, sites lie in `[0, shape)`. Without it the grid has no edges, and coordinates may be
+    negative. `coords` is copied and checked with one host read, which `check=False` with a `batch_size`
+    skips: wrong coordinates then give wrong numbers, but never a stray memory access.
+    """
+
+    features: Tensor
+    _sites: Sites
+    _steps: tuple[Step, ...]  # The way back up, for inverse layers.
+
+    def __init__(
+        self,
+        features: Tensor,
+        coords: Tensor,
+        spatial_shape: Sequence[int] | None = None,
+        batch_size: int | None = None,
+        *,
+        check: bool = True,
+    ) -> None:
+        self._sites = make_sites(coords, spatial_shape, batch_size, check=check)
+        self._steps = ()
+        self.features = features
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "features":
+            _check_features(value, self.coords)
+        super().__setattr__(name, value)
+
+    @property
+    def coords(self) -> Tensor:
+        """int32 `[N, 1 + D]`. Tables are cached on them, so do not write to them."""
+        return self._sites.list.coords
+
+    @property
+    def spatial_shape(self) -> tuple[int, ...] | None:
+        return self._sites.spatial_shape
+
+    @property
+    def batch_size(self) -> int:
+        return self._sites.batch_size
+
+    def with_features(self, features: Tensor) -> "SparseTensor":
+        """Other features on the same sites, with the same cached tables."""
+        _check_features(features, self.coords)
+        return on_sites(features, self._sites, self._steps)
+
+    def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
+        """As `Tensor.to` for the features. The sites follow them to their device."""
+        features = self.features.to(*args, **kwargs)
+        if features.device == self.coords.device:
+            return on_sites(features, self._sites, self._steps)
+        non_blocking = kwargs.get("non_blocking", any(arg is True for arg in args))
+        return self._moved(features, lambda coords: coords.to(features.device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "SparseTensor":
+        """A copy in page-locked memory, as DataLoader makes with `pin_memory=True`."""
+        return self._moved(self.features.pin_memory(), Tensor.pin_memory)
+
+    def _moved(self, features: Tensor, move: Callable[[Tensor], Tensor]) -> "SparseTensor":
+        def moved(sites: Sites) -> Sites:
+            return Sites(sites.list.moved(move(sites.coords)), sites.spatial_shape, sites.batch_size)
+
+        steps = tuple(Step(geometry, moved(sites)) for geometry, sites in self._steps)
+        return on_sites(features, moved(self._sites), steps)
+
+    def __add__(self, other: "SparseTensor") -> "SparseTensor":
+        if not isinstance(other, SparseTensor):
+            return NotImplemented
+        check_same_sites("the operands of +", self, other)
+        if self.features.shape != other.features.shape:
+            channels = f"{self.features.shape[1]} and {other.features.shape[1]}"
+            raise ValueError(f"the operands of + must have equal channel counts, got {channels}.")
+        return on_sites(self.features + other.features, self._sites, self._steps)
+
+    def dense(self) -> Tensor:
+        """`[B, C, *spatial_shape]`, with 0 where no site is active."""
+        if self.spatial_shape is None:
+            raise ValueError("dense() needs a spatial_shape, and this tensor's grid has no edges.")
+        self._sites.check_inside()
+        dense = self.features.new_zeros((self.batch_size, self.features.shape[1], *self.spatial_shape))
+        dense.movedim(1, -1)[self.coords.long().unbind(1)] = self.features
+        return dense
+
+    @staticmethod
+    def from_dense(t: Tensor) -> "SparseTensor":
+        """The sites of `[B, C, *spatial_shape]` where any channel is not 0."""
+        if not isinstance(t, Tensor):
+            raise TypeError(f"t must be a tensor, got {type(t).__name__}.")
+        if not 3 <= t.dim() <= 2 + MAX_DIMS:
+            raise ValueError(f"t must be [B, C, *shape] with 1 to {MAX_DIMS} axes, got {list(t.shape)}.")
+        coords = (t != 0).any(1).nonzero()
+        return SparseTensor(t.movedim(1, -1)[coords.unbind(1)], coords, t.shape[2:], t.shape[0], check=False)
+
+    def __repr__(self) -> str:
+        rows, channels = self.features.shape
+        return (
+            f"SparseTensor(sites={rows}, channels={channels}, spatial_shape={self.spatial_shape}, "
+            f"batch_size={self.batch_size}, dtype={self.features.dtype}, device='{self.features.device}')"
+        )
+
+
+def on_sites(features: Tensor, sites: Sites, steps: tuple[Step, ...] = ()) -> SparseTensor:
+    """A tensor from parts that are known to fit."""
+    x = object.__new__(SparseTensor)
+    vars(x).update(features=features, _sites=sites, _steps=steps)
+    return x
+
+
+def check_sparse(name: str, x: SparseTensor) -> None:
+    if not isinstance(x, SparseTensor):
+        raise TypeError(f"{name} must be a SparseTensor, got {type(x).__name__}.")
+
+
+def check_same_sites(name: str, a: SparseTensor, b: SparseTensor) -> None:
+    if a._sites.list is b._sites.list:
+        return
+    if a.coords.device != b.coords.device:
+        raise ValueError(f"{name} must be on one device, got {a.coords.device} and {b.coords.device}.")
+    if not torch.equal(a.coords, b.coords):
+        raise ValueError(
+            f"{name} must have equal coords, row for row; got different ones, "
+            f"{list(a.coords.shape)} and {list(b.coords.shape)}."
+        )
+
+
+def _check_tensors(tensors: Sequence[SparseTensor]) -> None:
+    if not isinstance(tensors, Sequence):
+        raise TypeError(f"tensors must be a list of SparseTensors, got {type(tensors).__name__}.")
+    if not tensors:
+        raise ValueError("tensors must hold at least one SparseTensor, got none.")
+    for x in tensors:
+        check_sparse("each of tensors", x)
+
+
+def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
+    """Join the channels of tensors on the same sites."""
+    _check_tensors(tensors)
+    first = tensors[0]
+    for x in tensors[1:]:
+        check_same_sites("tensors", first, x)
+    return on_sites(torch.cat([x.features for x in tensors], dim=1), first._sites, first._steps)
+
+
+def collate(tensors: Sequence[SparseTensor]) -> SparseTensor:
+    """Join the samples of tensors into one batch, in order. Its grid is the least that holds theirs."""
+    _check_tensors(tensors)
+    kinds = {
+        (x._sites.dims, x.features.shape[1], str(x.coords.device), bool(x.spatial_shape)) for x in tensors
+    }
+    if len(kinds) > 1:
+        raise ValueError(
+            f"tensors must agree in (axes, channels, device, bounded grid), got {sorted(kinds)}."
+        )
+    parts, boxes, batch_size = [], [], 0
+    for x in tensors:
+        parts.append(torch.cat([x.coords[:, :1] + batch_size, x.coords[:, 1:]], dim=1))
+        if x._sites.list.rows:
+            low, extent = x._sites.list.box()
+            boxes.append(Box((low[0] + batch_size, *low[1:]), extent))
+        batch_size += x.batch_size
+    box = functools.reduce(Box.joined, boxes) if boxes else None
+    if box:
+        check_box("the joined coords", box)
+    shapes = [x.spatial_shape for x in tensors if x.spatial_shape]
+    shape = tuple(map(max, zip(*shapes, strict=True))) or None
+    sites = Sites(SiteList(torch.cat(parts), box=box), shape, batch_size)
+    return on_sites(torch.cat([x.features for x in tensors]), sites)
