@@ -1,3 +1,8 @@
 """Fast, reproducible sparse convolution for PyTorch."""
 
+from sparsepool import functional, models, nn, rules
+from sparsepool.tensor import SparseTensor, cat, collate
+
 __version__ = "0.1.0"
+
+__all__ = ["SparseTensor", "cat", "collate", "functional", "models", "nn", "rules"]

@@ -1,3 +1,47 @@
-"""Layers."""
+"""Layers: parameters, and little else."""
 
-__all__: list[str] = []
+from sparsepool.nn.batch_norm import BatchNorm, SyncBatchNorm
+from sparsepool.nn.containers import ConvBlock, Sequential
+from sparsepool.nn.conv import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    Conv4d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+    ConvTranspose4d,
+    InverseConv1d,
+    InverseConv2d,
+    InverseConv3d,
+    InverseConv4d,
+    SubmanifoldConv1d,
+    SubmanifoldConv2d,
+    SubmanifoldConv3d,
+    SubmanifoldConv4d,
+)
+from sparsepool.nn.module import SparseModule
+
+__all__ = [
+    "BatchNorm",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "Conv4d",
+    "ConvBlock",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "ConvTranspose4d",
+    "InverseConv1d",
+    "InverseConv2d",
+    "InverseConv3d",
+    "InverseConv4d",
+    "Sequential",
+    "SparseModule",
+    "SubmanifoldConv1d",
+    "SubmanifoldConv2d",
+    "SubmanifoldConv3d",
+    "SubmanifoldConv4d",
+    "SyncBatchNorm",
+]

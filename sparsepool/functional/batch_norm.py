@@ -1,0 +1,142 @@
+"""Batch norm with the residual and ReLU after it, on one process or across a group."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from sparsepool.functional.checks import check_number, check_vector, features_of
+from sparsepool.kernels import batch_norm as kernels
+from sparsepool.kernels.batch_norm import Norm
+from sparsepool.tensor import SparseTensor
+
+
+class Settings(NamedTuple):
+    """All of a norm but its weight and bias, which autograd must see as arguments of their own."""
+
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    eps: float
+    training: bool  # Whether to normalise by the batch's own moments.
+    batches_tracked: Tensor | None  # None to leave the running statistics alone.
+    momentum: float | None
+    group: Any  # The ranks to synchronise over, or None.
+
+
+NormState = tuple[Tensor | None, Tensor | None, Settings]  # weight, bias, and the rest
+
+
+def check_norm(state: NormState, channels: int, x: Tensor) -> NormState:
+    """A norm's state, in a form that the kernels can apply to rows of `channels` that are like `x`."""
+    weight, bias, settings = state
+    mean, variance, _, training, tracked, _, _ = settings
+    if (mean is None) != (variance is None) or (mean is None and (tracked is not None or not training)):
+        raise ValueError("running_mean and running_var must both be given, or in training both be None.")
+    for name, running in ("running_mean", mean), ("running_var", variance):
+        if check_vector(name, running, channels, x) is not running:
+            raise ValueError(f"{name} is updated in place, so it must be contiguous; got a strided view.")
+    if tracked is not None and (tracked.dtype, tracked.device, tracked.numel()) != (torch.int64, x.device, 1):
+        raise TypeError(f"num_batches_tracked is {tracked!r}; expected one int64 on {x.device}.")
+    weight = check_vector("the norm's weight", weight, channels, x)
+    return weight, check_vector("the norm's bias", bias, channels, x), settings
+
+
+def _joined_moments(moments: Tensor, group: Any) -> Tensor:
+    """The moments of all ranks' rows. Every rank adds in the same order, and gets the same bits."""
+    gathered = moments.new_empty((dist.get_world_size(group), *moments.shape))
+    dist.all_gather(list(gathered), moments, group)
+    counts, means, variances = gathered.unbind(1)
+    count = counts.sum(0)
+    shares = counts / count.clamp(min=1)
+    mean = (shares * means).sum(0)
+    return torch.stack([count, mean, (shares * (variances + (means - mean).square())).sum(0)])
+
+
+def norm_forward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    settings: Settings,
+    relu: bool,
+    for_backward: bool = True,
+) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+    """The result, and the tensors to save for `norm_backward`."""
+    running_mean, running_var, eps, training, batches_tracked, momentum, group = settings
+    moments = kernels.moments(x) if training else None
+    if moments is not None and group is not None:
+        moments = _joined_moments(moments, group)
+    norm = Norm(weight, bias, running_mean, running_var, eps, moments)
+    momentum = -1.0 if momentum is None else momentum
+    out, passed = kernels.normalize(x, norm, residual, relu, for_backward, batches_tracked, momentum)
+    return out, (x, weight, bias, moments, passed)
+
+
+def norm_backward(
+    grad: Tensor, saved: tuple, settings: Settings, for_residual: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """The gradients of the rows, the weight, the bias and the residual."""
+    x, weight, bias, moments, passed = saved
+    norm = Norm(weight, bias, settings.running_mean, settings.running_var, settings.eps, moments)
+    if grad.stride(1) != 1:
+        grad = grad.contiguous()
+    sums, weight_grad, bias_grad = kernels.gradient_sums(grad, x, norm, passed)
+    if moments is not None and settings.group is not None:
+        dist.all_reduce(sums, group=settings.group)
+    x_grad, residual_grad = kernels.gradient(grad, x, norm, passed, sums, for_residual)
+    return x_grad, weight_grad, bias_grad, residual_grad
+
+
+class _BatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Settings, relu: bool
+    ) -> Tensor:
+        out, saved = norm_forward(x, weight, bias, None, settings, relu)
+        ctx.save_for_backward(*saved)
+        ctx.settings = settings
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        return *norm_backward(grad, ctx.saved_tensors, ctx.settings, False)[:3], None, None
+
+
+def apply_norm(x: SparseTensor | Tensor, state: NormState, relu: bool = False) -> Any:
+    """Normalise a SparseTensor's rows, or `[N, C]` or `[N, C, *]` over all but the channels."""
+    features = features_of("x", x)
+    if features.dim() < 2 or not features.shape[1]:
+        raise ValueError(f"x is {list(features.shape)}; expected [N, C] or [N, C, *], with C at least 1.")
+    weight, bias, settings = check_norm(state, features.shape[1], features)
+    rows = (features if features.dim() == 2 else features.movedim(1, -1).flatten(0, -2)).contiguous()
+    if torch.is_grad_enabled():
+        out = _BatchNorm.apply(rows, weight, bias, settings, relu)
+    else:
+        out = norm_forward(rows, weight, bias, None, settings, relu, for_backward=False)[0]
+    if isinstance(x, SparseTensor):
+        return x.with_features(out)
+    if x.dim() == 2:
+        return out
+    out = out.view(x.movedim(1, -1).shape).movedim(-1, 1)
+    return out.contiguous() if x.is_contiguous() else out
+
+
+def batch_norm(
+    x: SparseTensor | Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """Torch's `batch_norm` over the active rows. A single row in training gives the bias."""
+    tracking = training and running_mean is not None
+    tracked = features_of("x", x).new_zeros((), dtype=torch.int64) if tracking else None
+    eps, momentum = check_number("eps", eps, 0), check_number("momentum", momentum, 0, 1)
+    settings = Settings(running_mean, running_var, eps, bool(training), tracked, momentum, None)
+    return apply_norm(x, (weight, bias, settings))

@@ -1,0 +1,182 @@
+"""Convolution in its four kinds, and the autograd node that fuses it with a norm, a residual and a ReLU.
+
+A weight is `[out, *kernel, in / groups]`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from sparsepool.functional import routes
+from sparsepool.functional.batch_norm import NormState, Settings, check_norm, norm_backward, norm_forward
+from sparsepool.functional.checks import check_device, check_floats, check_integer, check_vector
+from sparsepool.functional.routes import Route
+from sparsepool.kernels import conv as kernels
+from sparsepool.kernels.backends import KERNEL_DTYPES
+from sparsepool.kernels.batch_norm import Norm, widened
+from sparsepool.kernels.conv import Epilogue
+from sparsepool.rules.geometry import Sizes
+from sparsepool.rules.links import Links
+from sparsepool.tensor import SparseTensor, check_sparse, on_sites
+
+_graph_is_retained = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+
+
+class _Conv(torch.autograd.Function):
+    """`relu(norm(conv(x) + bias) + residual)`. Without `settings` it ends at the bias."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm_weight: Tensor | None,
+        norm_bias: Tensor | None,
+        residual: Tensor | None,
+        plan: tuple[Links, bool, Settings | None, bool],
+    ) -> Tensor:
+        links, transposed, settings, relu = ctx.plan = plan
+        x = kernels.readable(x)
+        out, for_norm = kernels.conv(x, weight, links, transposed, Epilogue(bias)), ()
+        if settings is not None:
+            out, for_norm = norm_forward(out, norm_weight, norm_bias, residual, settings, relu)  # type: ignore[assignment]
+        ctx.save_for_backward(x, weight, *for_norm)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        x, weight, *for_norm = ctx.saved_tensors
+        links, transposed, settings, _ = ctx.plan
+        for_x, for_weight, for_bias, _, _, for_residual, _ = ctx.needs_input_grad
+        norm_grads: list[Tensor | None] = [None, None, None]
+        if settings is not None:
+            grad, *norm_grads = norm_backward(grad, for_norm, settings, for_residual)
+        if not _graph_is_retained():
+            # Attributes would keep the tables for as long as the user keeps the loss.
+            del ctx.plan, for_norm
+            ctx.maybe_clear_saved_tensors()
+        bias_grad = grad.sum(0, dtype=widened(grad[:0]).dtype) if for_bias else None
+        grad = kernels.readable(grad)
+        weight_grad = kernels.weight_gradient(x, grad, weight, links, transposed) if for_weight else None
+        del x
+        x_grad = kernels.conv(grad, weight, links, transposed, Epilogue(), backward=True) if for_x else None
+        return x_grad, weight_grad, bias_grad, *norm_grads, None
+
+
+def kernel_size_of(x: SparseTensor, weight: Tensor, groups: int) -> tuple[int, ...]:
+    """Check a weight's shape against its input."""
+    check_sparse("x", x)
+    shape, channels, dims = check_floats("weight", weight).shape, x.features.shape[1], x._sites.dims
+    if len(shape) != dims + 2 or shape[-1] * groups != channels or shape[0] % groups or 0 in shape:
+        raise ValueError(
+            f"weight is {list(shape)}, but x has {dims} axes and {channels} channels; expected "
+            f"[out, {'k, ' * dims}{channels / groups:g}]"
+            + f" with out a multiple of {groups}" * (groups > 1)
+            + "."
+        )
+    return shape[1:-1]
+
+
+def computed_features(x: SparseTensor, weight: Tensor) -> Tensor:
+    """The features in the type that the convolution computes in. The kernels round the weight to it."""
+    features = x.features
+    check_device("weight", weight, "x", features)
+    dtype, kind = features.dtype, "cuda" if features.is_cuda else features.device.type
+    if torch.is_autocast_enabled(kind) and dtype in KERNEL_DTYPES and weight.dtype in KERNEL_DTYPES:
+        wanted = torch.get_autocast_dtype(kind)
+        return features if dtype is wanted else features.to(wanted)
+    if weight.dtype is not dtype:
+        raise TypeError(f"x is {dtype} and weight is {weight.dtype}; cast one, or use torch.autocast.")
+    return features
+
+
+def convolve(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    route: Route,
+    norm: NormState | None = None,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> SparseTensor:
+    """One group's convolution of `computed_features`. A residual and a ReLU come only with a norm."""
+    links, transposed, sites, steps = route
+    channels = weight.shape[0]
+    weight, bias = weight.contiguous(), check_vector("bias", bias, channels, features)
+    norm_weight, norm_bias, settings = check_norm(norm, channels, features) if norm else (None, None, None)
+    if torch.is_grad_enabled():
+        plan = (links, transposed, settings, relu)
+        out = _Conv.apply(features, weight, bias, norm_weight, norm_bias, residual, plan)
+    elif settings and settings.training:
+        out = kernels.conv(kernels.readable(features), weight, links, transposed, Epilogue(bias))
+        out = norm_forward(out, norm_weight, norm_bias, residual, settings, relu, for_backward=False)[0]
+    else:
+        running = settings and Norm(norm_weight, norm_bias, *settings[:3], None)
+        epilogue = Epilogue(bias, running, residual, relu)
+        out = kernels.conv(kernels.readable(features), weight, links, transposed, epilogue)
+    return on_sites(out, sites, steps)
+
+
+def convolve_groups(
+    x: SparseTensor, weight: Tensor, bias: Tensor | None, groups: int, route: Route
+) -> SparseTensor:
+    features = computed_features(x, weight)
+    if groups == 1:
+        return convolve(features, weight, bias, route)
+    bias = check_vector("bias", bias, weight.shape[0], features)
+    biases = [None] * groups if bias is None else bias.chunk(groups)
+    parts = zip(features.chunk(groups, dim=1), weight.chunk(groups), biases, strict=True)
+    out = torch.cat([convolve(*part, route).features for part in parts], dim=1)
+    return on_sites(out, route.sites, route.steps)
+
+
+def submanifold_conv(
+    x: SparseTensor, weight: Tensor, bias: Tensor | None = None, dilation: Sizes = 1, groups: int = 1
+) -> SparseTensor:
+    """Dense convolution with `padding="same"`, on the input's sites."""
+    size = kernel_size_of(x, weight, check_integer("groups", groups, 1))
+    return convolve_groups(x, weight, bias, groups, routes.submanifold_route(x, size, dilation))
+
+
+def conv(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> SparseTensor:
+    """Dense convolution, on every site whose window holds an active one."""
+    size = kernel_size_of(x, weight, check_integer("groups", groups, 1))
+    return convolve_groups(x, weight, bias, groups, routes.strided_route(x, size, stride, padding, dilation))
+
+
+def inverse_conv(
+    x: SparseTensor, weight: Tensor, bias: Tensor | None = None, groups: int = 1
+) -> SparseTensor:
+    """Dense transposed convolution back over the last strided layer, on that layer's input sites."""
+    size = kernel_size_of(x, weight, check_integer("groups", groups, 1))
+    return convolve_groups(x, weight, bias, groups, routes.inverse_route(x, size))
+
+
+def conv_transpose(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    target: SparseTensor | None = None,
+) -> SparseTensor:
+    """Dense transposed convolution, on every site that an active one reaches, or on `target`'s alone."""
+    size = kernel_size_of(x, weight, check_integer("groups", groups, 1))
+    route = routes.transposed_route(x, size, stride, padding, output_padding, dilation, target)
+    return convolve_groups(x, weight, bias, groups, route)

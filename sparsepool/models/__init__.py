@@ -1,0 +1,5 @@
+"""Whole networks, built from `sparsepool.nn` alone."""
+
+from sparsepool.models.unet import UNet
+
+__all__ = ["UNet"]
