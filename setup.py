@@ -24,7 +24,7 @@ CXX = shlex.split(os.environ.get("CXX", "c++"))
 CXXFLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))
 SHARED = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
 COMMON = ["-std=c++17", "-O3", f"-I{CSRC}"]
-HOST = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-Wall"]
+HOST = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math", "-Wall"]
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]

@@ -1,5 +1,6 @@
 // The Python module of one backend. Each kernel becomes `name(device, stream, threads, fields)`.
 #include "bindings/unpack.h"
+#include "interface/active_pooling.h"
 #include "interface/batch_norm.h"
 #include "interface/conv.h"
 #include "interface/device.h"
@@ -34,6 +35,9 @@ PYBIND11_MODULE(SPARSEPOOL_MODULE, module) {
   BIND(cells_to_sites);
   BIND(find_neighbors);
   BIND(list_pairs);
+  BIND(active_pooling);
+  BIND(spread_groups);
+  BIND(read_pooling_table);
   BIND(batch_moments);
   BIND(batch_norm);
   BIND(batch_norm_sums);

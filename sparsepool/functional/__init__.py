@@ -1,10 +1,13 @@
 """The function behind each layer."""
 
+from sparsepool.functional.active_pooling import active_pooling, broadcast
 from sparsepool.functional.batch_norm import batch_norm
 from sparsepool.functional.conv import conv, conv_transpose, inverse_conv, submanifold_conv
 
 __all__ = [
+    "active_pooling",
     "batch_norm",
+    "broadcast",
     "conv",
     "conv_transpose",
     "inverse_conv",

@@ -1,5 +1,6 @@
 """Layers: parameters, and little else."""
 
+from sparsepool.nn.active_pooling import ActivePooling
 from sparsepool.nn.batch_norm import BatchNorm, SyncBatchNorm
 from sparsepool.nn.containers import ConvBlock, Sequential
 from sparsepool.nn.conv import (
@@ -23,6 +24,7 @@ from sparsepool.nn.conv import (
 from sparsepool.nn.module import SparseModule
 
 __all__ = [
+    "ActivePooling",
     "BatchNorm",
     "Conv1d",
     "Conv2d",

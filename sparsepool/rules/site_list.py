@@ -14,8 +14,7 @@ from sparsepool.rules.geometry import INT32, MAX_DIMS, check_box
 ANY_KEY_BITS = 62
 
 
-def copy_coords(coords: Tensor) -> Tensor:
-    """A contiguous int32 copy. Wider values must be checked apart, with `survey`."""
+def check_coords(coords: Tensor) -> None:
     if not isinstance(coords, Tensor):
         raise TypeError(f"coords must be a tensor, got {type(coords).__name__}.")
     if coords.is_floating_point() or coords.is_complex() or coords.dtype == torch.bool:
@@ -25,6 +24,11 @@ def copy_coords(coords: Tensor) -> Tensor:
             f"coords must be [N, 1 + D]: under 2^31 rows of a batch index and 1 to {MAX_DIMS} axes. "
             f"Got {list(coords.shape)}."
         )
+
+
+def copy_coords(coords: Tensor) -> Tensor:
+    """A contiguous int32 copy. Wider values must be checked apart, with `survey`."""
+    check_coords(coords)
     return coords.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
 
 

@@ -1,0 +1,217 @@
+// A block's x runs along the channels, in packs. Its y is lanes that share the items of a piece or a group.
+#include "common/active_pooling.h"
+#include "cuda/launch.cuh"
+#include "cuda/packs.cuh"
+
+namespace sparsepool {
+namespace {
+
+constexpr int kMaxThreads = 256;
+constexpr int kRowsInFlight = 8;
+constexpr int kSpreadRows = 8;  // for each thread
+
+// Wide rows are cut into equal strips of up to a warp's packs. Consecutive blocks take a row's strips.
+struct Strips {
+  int packs, count, width;
+
+  explicit Strips(int packs) : packs(packs), count(ceil_div(packs, 32)), width(ceil_div(packs, count)) {}
+
+  __device__ int pack() const { return blockIdx.x % count * width + threadIdx.x; }
+  __device__ int64_t block() const { return blockIdx.x / count; }
+
+  Grid grid(int64_t blocks, int lanes, int depth = 1) const {
+    return {dim3(static_cast<unsigned>(blocks * count)), dim3(width, lanes, depth)};
+  }
+
+  // The greatest power of 2 that neither exceeds `wanted` nor makes over `threads`.
+  int lanes(int64_t wanted, int threads) const {
+    int lanes = 1;
+    while (2 * lanes <= wanted && 2 * lanes * width <= threads) lanes *= 2;
+    return lanes;
+  }
+};
+
+template <typename T, int N, typename Reducer>
+struct Accumulator {
+  using Partial = Pack<Reducer, N>;
+
+  const ActivePoolingArgs& args;
+  int channel;
+  Partial own;
+
+  __device__ Accumulator(const ActivePoolingArgs& args, int pack) : args(args), channel(pack * N) {
+#pragma unroll
+    for (Reducer& value : own.values) value = Reducer::empty();
+  }
+
+  __device__ Partial& partial(const Level& level, int64_t item) const {
+    Reducer* row = static_cast<Reducer*>(args.partials) + (level.first + item) * args.channels;
+    return *reinterpret_cast<Partial*>(row + channel);
+  }
+
+  __device__ void join(const Partial other) {
+#pragma unroll
+    for (int j = 0; j < N; ++j) own.values[j].join(other.values[j]);
+  }
+
+  __device__ void add_rows(const Run& run) {
+    const int lanes = blockDim.y;
+    for (int first = threadIdx.y; first < run.count; first += kRowsInFlight * lanes) {
+      int32_t rows[kRowsInFlight];
+      Pack<T, N> loaded[kRowsInFlight];
+      // Loads past the end repeat the last row. Without branches between them, they all start at once.
+#pragma unroll
+      for (int i = 0; i < kRowsInFlight; ++i)
+        rows[i] = args.groups.order[run[min(first + i * lanes, run.count - 1)]];
+#pragma unroll
+      for (int i = 0; i < kRowsInFlight; ++i) {
+        loaded[i] = Pack<T, N>::load(static_cast<const T*>(args.features) + int64_t{rows[i]} * args.channels +
+                                     channel);
+      }
+#pragma unroll
+      for (int i = 0; i < kRowsInFlight; ++i) {
+        const bool exists = first + i * lanes < run.count;
+#pragma unroll
+        for (int j = 0; j < N; ++j)
+          own.values[j].join(exists ? Reducer::of(loaded[i][j], rows[i]) : Reducer::empty());
+      }
+    }
+  }
+
+  __device__ void add(const Level& level, const Run& run) {
+    if (level.span == 1) return add_rows(run);
+#pragma unroll 4
+    for (int i = threadIdx.y; i < run.count; i += blockDim.y) join(partial(level, run[i]));
+  }
+
+  // Leaves the result in lane 0. The whole block must call it.
+  __device__ void join_lanes() {
+    __shared__ Partial shared[kMaxThreads];
+    Partial* slot = shared + (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+    for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
+      if (threadIdx.y >= half && threadIdx.y < 2 * half) *slot = own;
+      __syncthreads();
+      if (threadIdx.y < half) join(slot[half * blockDim.x]);
+    }
+  }
+};
+
+// A block for each item of the level above `below`.
+template <typename T, int N, typename Reducer>
+__global__ void __launch_bounds__(kMaxThreads)
+    pool_pieces(ActivePoolingArgs args, Strips strips, Level below) {
+  const Level level = below.above();
+  if (!level.is_in_one_group(args.groups, strips.block())) return;
+  const bool active = strips.pack() < strips.packs;
+  Accumulator<T, N, Reducer> total(args, strips.pack());
+  if (active) total.add(below, piece_below(strips.block()));
+  total.join_lanes();
+  if (active && threadIdx.y == 0) total.partial(level, strips.block()) = total.own;
+}
+
+// A block's z runs over groups.
+template <typename T, int N, typename Reducer>
+__global__ void __launch_bounds__(kMaxThreads) pool_groups(ActivePoolingArgs args, Strips strips) {
+  const int64_t group = strips.block() * blockDim.z + threadIdx.z;
+  const bool active = strips.pack() < strips.packs && group < args.groups.count;
+  Accumulator<T, N, Reducer> total(args, strips.pack());
+  if (active)
+    cover_group(args.groups, group, [&](const Level& level, const Run& run) { total.add(level, run); });
+  total.join_lanes();
+  if (!active || threadIdx.y != 0) return;
+  const int64_t at = group * args.channels + total.channel;
+  const int rows = size_of_group(args.groups, group);
+  float results[N];
+#pragma unroll
+  for (int j = 0; j < N; ++j) results[j] = total.own.values[j].finish(args, rows, at + j);
+  Pack<T, N>::of(results).store(static_cast<T*>(args.out) + at);
+}
+
+template <typename T, int N, typename Reducer>
+void pool(const ActivePoolingArgs& args, const Launch& launch) {
+  const Strips strips(args.channels / N);
+  // Rows want few lanes with many loads each. The few partials above them want a short wait.
+  for (Level below(args.groups); below.items >= kPoolingPiece; below = below.above()) {
+    const int lanes = strips.lanes(kPoolingPiece / 4, below.span == 1 ? kMaxThreads / 2 : kMaxThreads);
+    start(pool_pieces<T, N, Reducer>, strips.grid(below.above().items, lanes), launch, args, strips, below);
+  }
+  const int lanes = strips.lanes(args.groups.entries / args.groups.count / kRowsInFlight, kMaxThreads);
+  const int depth = std::min(kMaxThreads / (strips.width * lanes), 64);  // CUDA's limit on z
+  start(pool_groups<T, N, Reducer>, strips.grid(ceil_div(args.groups.count, depth), lanes, depth), launch,
+        args, strips);
+}
+
+// Neighbouring rows mostly share a group, so a thread keeps the last group's values.
+template <typename T, int N>
+__global__ void __launch_bounds__(kMaxThreads) spread_rows(SpreadGroupsArgs args, Strips strips) {
+  if (strips.pack() >= strips.packs) return;
+  const int channel = strips.pack() * N;
+  const int64_t first = strips.block() * kSpreadRows * blockDim.y + threadIdx.y;
+  int32_t owners[kSpreadRows];
+#pragma unroll
+  for (int i = 0; i < kSpreadRows; ++i) {
+    const int64_t row = first + i * blockDim.y;
+    owners[i] = row < args.rows ? args.groups.owners[row] : -1;
+  }
+  int32_t held = -1;
+  float values[N] = {};
+  Pack<int32_t, N> winners{};
+#pragma unroll
+  for (int i = 0; i < kSpreadRows; ++i) {
+    const int64_t row = first + i * blockDim.y;
+    if (row >= args.rows) return;
+    const bool owned = is_group(args.groups, owners[i]);
+    if (owned && owners[i] != held) {
+      held = owners[i];
+      const int64_t at = int64_t{held} * args.channels + channel;
+      const auto pooled = Pack<T, N>::load(static_cast<const T*>(args.pooled) + at);
+      if (args.mode == PoolingMode::max) winners = Pack<int32_t, N>::load(args.winners + at);
+      const float scale =
+          args.mode == PoolingMode::mean ? fast_reciprocal(size_of_group(args.groups, held)) : 1;
+#pragma unroll
+      for (int j = 0; j < N; ++j) values[j] = pooled[j] * scale;
+    }
+    float results[N];
+#pragma unroll
+    for (int j = 0; j < N; ++j) {
+      const bool loses = args.mode == PoolingMode::max && winners.values[j] != static_cast<int32_t>(row);
+      results[j] = owned && !loses ? values[j] : 0;
+    }
+    Pack<T, N>::of(results).store(static_cast<T*>(args.out) + row * args.channels + channel);
+  }
+}
+
+__global__ void read_table_slots(ReadPoolingTableArgs args, int64_t slots) {
+  const int64_t sample = thread_index() / slots;
+  if (sample >= args.samples) return;
+  read_table_slot(args, sample, thread_index() % slots,
+                  [](int32_t& owner, int32_t claimant) { return atomicExch(&owner, claimant); });
+}
+
+}  // namespace
+
+void active_pooling(const ActivePoolingArgs& args, const Launch& launch) {
+  if (args.channels == 0 || args.groups.count == 0) return;
+  with_packs(args.dtype, args.channels, aligned_to_16(args.features, args.out), [&](auto zero, auto width) {
+    using T = decltype(zero);
+    args.mode == PoolingMode::max ? pool<T, width, Max>(args, launch) : pool<T, width, Sum>(args, launch);
+  });
+}
+
+void spread_groups(const SpreadGroupsArgs& args, const Launch& launch) {
+  if (args.channels == 0) return;
+  with_packs(args.dtype, args.channels, aligned_to_16(args.pooled, args.out), [&](auto zero, auto width) {
+    const Strips strips(args.channels / width);
+    const int lanes = strips.lanes(kMaxThreads, kMaxThreads);
+    start(spread_rows<decltype(zero), width>, strips.grid(ceil_div(args.rows, lanes * kSpreadRows), lanes),
+          launch, args, strips);
+  });
+}
+
+void read_pooling_table(const ReadPoolingTableArgs& args, const Launch& launch) {
+  const int64_t slots =
+      std::max<int64_t>(args.max_active, 1);  // a count is checked even with no row after it
+  start(read_table_slots, grid_for(args.samples * slots), launch, args, slots);
+}
+
+}  // namespace sparsepool
