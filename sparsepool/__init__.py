@@ -2,7 +2,8 @@
 
 from sparsepool import functional, models, nn, rules
 from sparsepool.tensor import SparseTensor, cat, collate
+from sparsepool.voxels import coalesce, voxelize
 
 __version__ = "0.1.0"
 
-__all__ = ["SparseTensor", "cat", "collate", "functional", "models", "nn", "rules"]
+__all__ = ["SparseTensor", "cat", "coalesce", "collate", "functional", "models", "nn", "rules", "voxelize"]
