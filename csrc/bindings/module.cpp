@@ -4,6 +4,7 @@
 #include "interface/batch_norm.h"
 #include "interface/conv.h"
 #include "interface/device.h"
+#include "interface/focal_loss.h"
 #include "interface/rules.h"
 
 namespace sparsepool {
@@ -38,6 +39,10 @@ PYBIND11_MODULE(SPARSEPOOL_MODULE, module) {
   BIND(active_pooling);
   BIND(spread_groups);
   BIND(read_pooling_table);
+  BIND(softmax_focal_loss);
+  BIND(softmax_focal_loss_grad);
+  BIND(sigmoid_focal_loss);
+  BIND(sigmoid_focal_loss_grad);
   BIND(batch_moments);
   BIND(batch_norm);
   BIND(batch_norm_sums);

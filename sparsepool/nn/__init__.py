@@ -21,6 +21,7 @@ from sparsepool.nn.conv import (
     SubmanifoldConv3d,
     SubmanifoldConv4d,
 )
+from sparsepool.nn.focal_loss import FocalLoss
 from sparsepool.nn.module import SparseModule
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "ConvTranspose4d",
+    "FocalLoss",
     "InverseConv1d",
     "InverseConv2d",
     "InverseConv3d",
