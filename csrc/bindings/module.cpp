@@ -5,6 +5,7 @@
 #include "interface/conv.h"
 #include "interface/device.h"
 #include "interface/focal_loss.h"
+#include "interface/local_response_norm.h"
 #include "interface/rules.h"
 
 namespace sparsepool {
@@ -43,6 +44,7 @@ PYBIND11_MODULE(SPARSEPOOL_MODULE, module) {
   BIND(softmax_focal_loss_grad);
   BIND(sigmoid_focal_loss);
   BIND(sigmoid_focal_loss_grad);
+  BIND(local_response_norm);
   BIND(batch_moments);
   BIND(batch_norm);
   BIND(batch_norm_sums);

@@ -4,6 +4,7 @@ from sparsepool.functional.active_pooling import active_pooling, broadcast
 from sparsepool.functional.batch_norm import batch_norm
 from sparsepool.functional.conv import conv, conv_transpose, inverse_conv, submanifold_conv
 from sparsepool.functional.focal_loss import sigmoid_focal_loss, softmax_focal_loss
+from sparsepool.functional.local_response_norm import local_response_norm
 
 __all__ = [
     "active_pooling",
@@ -12,6 +13,7 @@ __all__ = [
     "conv",
     "conv_transpose",
     "inverse_conv",
+    "local_response_norm",
     "sigmoid_focal_loss",
     "softmax_focal_loss",
     "submanifold_conv",

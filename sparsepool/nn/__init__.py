@@ -22,6 +22,7 @@ from sparsepool.nn.conv import (
     SubmanifoldConv4d,
 )
 from sparsepool.nn.focal_loss import FocalLoss
+from sparsepool.nn.local_response_norm import LocalResponseNorm
 from sparsepool.nn.module import SparseModule
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "InverseConv2d",
     "InverseConv3d",
     "InverseConv4d",
+    "LocalResponseNorm",
     "Sequential",
     "SparseModule",
     "SubmanifoldConv1d",

@@ -1,0 +1,260 @@
+#include "common/local_response_norm.h"
+#include "cuda/launch.cuh"
+#include "cuda/numeric.cuh"
+
+namespace sparsepool {
+namespace {
+
+using Args = LocalResponseNormArgs;
+
+constexpr int kThreads = 128;
+
+// A thread's kOwn neighbouring channels in registers, with room for kReach more on either side.
+template <int kOwn, int kReach>
+struct Line {
+  float values[kOwn + 2 * kReach];
+
+  __device__ float& operator[](int i) { return values[kReach + i]; }
+
+  __device__ float window_sum(int i, int below, int above) {
+    float sum = (*this)[i];
+#pragma unroll
+    for (int step = 1; step <= kReach; ++step) {
+      if (step <= below) sum += (*this)[i - step];
+      if (step <= above) sum += (*this)[i + step];
+    }
+    return sum;
+  }
+
+  // Fills the sides from the neighbouring lanes, or with 0 where the row ends.
+  __device__ void exchange(bool starts_row, bool ends_row) {
+#pragma unroll
+    for (int i = 0; i < kReach; ++i) {
+      const float before = __shfl_up_sync(kAllLanes, (*this)[kOwn - kReach + i], 1);
+      const float after = __shfl_down_sync(kAllLanes, (*this)[i], 1);
+      (*this)[i - kReach] = starts_row ? 0 : before;
+      (*this)[kOwn + i] = ends_row ? 0 : after;
+    }
+  }
+
+  // Moves on by kOwn channels. The last kOwn values are then to be filled in.
+  __device__ void advance() {
+#pragma unroll
+    for (int i = 0; i < 2 * kReach; ++i) values[i] = values[kOwn + i];
+  }
+};
+
+// Channels last: a warp takes 32 consecutive packs. Those at its ends only serve their neighbours.
+template <typename T, int kReach, bool kGrad>
+struct RowTiling {
+  static constexpr int kPack = 16 / sizeof(T);
+  static constexpr int kApron = ceil_div(kGrad ? 2 * kReach : kReach, kPack);
+  static constexpr int kStep = 32 - 2 * kApron;
+  static constexpr int kRounds = 2;  // whose loads are in flight together
+};
+
+template <typename T, int kReach, bool kGrad>
+__global__ void __launch_bounds__(kThreads) normalise_rows(Args args) {
+  using Tiling = RowTiling<T, kReach, kGrad>;
+  constexpr int N = Tiling::kPack;
+  const ResponseWindow window = args.window;
+  const int channels = args.layout.channels, lane = threadIdx.x % 32;
+  const unsigned packs = ceil_div(channels, N);
+  const bool whole = channels % N == 0 && aligned_to_16(args.features, args.grad, args.out);
+  const int64_t first = thread_index() / 32 * (Tiling::kRounds * Tiling::kStep), first_row = first / packs;
+
+  struct {
+    int64_t at;
+    int channel, count;  // no channels outside the tensor
+    Pack<T, N> x, grad;
+  } rounds[Tiling::kRounds];
+#pragma unroll
+  for (int i = 0; i < Tiling::kRounds; ++i) {
+    auto& round = rounds[i];
+    // Counted from a few rows earlier, so that the apron is not negative.
+    const unsigned pack =
+        (first - first_row * packs) + i * Tiling::kStep + lane + Tiling::kApron * (packs - 1);
+    const int64_t row = first_row - Tiling::kApron + pack / packs;
+    const bool exists = row >= 0 && row < args.layout.outer;
+    round.channel = pack % packs * N;
+    round.count = exists ? channels - round.channel : 0;
+    round.at = exists ? row * channels + round.channel : 0;
+    round.x = Pack<T, N>::load(static_cast<const T*>(args.features) + round.at, whole, round.count);
+    if (kGrad) round.grad = Pack<T, N>::load(static_cast<const T*>(args.grad) + round.at, whole, round.count);
+  }
+
+#pragma unroll
+  for (const auto& round : rounds) {
+    Line<N, kReach> squares, pulls;
+    float results[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) squares[i] = round.x[i] * round.x[i];
+    squares.exchange(round.channel == 0, round.count <= N);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Response response(window, squares.window_sum(i, window.below, window.above));
+      results[i] = (kGrad ? round.grad[i] : round.x[i]) * response.gain;
+      if (kGrad) pulls[i] = i < round.count ? response.pull(round.x[i], round.grad[i]) : 0;
+    }
+    if (kGrad) {
+      pulls.exchange(round.channel == 0, round.count <= N);
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        results[i] =
+            response_grad(window, round.x[i], results[i], pulls.window_sum(i, window.above, window.below));
+      }
+    }
+    if (round.count > 0 && lane >= Tiling::kApron && lane < 32 - Tiling::kApron) {
+      Pack<T, N>::of(results).store(static_cast<T*>(args.out) + round.at, whole, round.count);
+    }
+  }
+}
+
+constexpr int kWalkStep = 8;
+
+// One position's way up the channels. Its results lag kLag channels behind the values that it is given.
+template <int kReach, bool kGrad>
+struct Walk {
+  static constexpr int kLag = kGrad ? 2 * kReach : kReach;
+
+  // Index i of the first two is the i-th channel whose window is complete. The others lag kReach behind.
+  Line<kWalkStep, kReach> x{}, squares{}, direct{}, pulls{};
+
+  // `next` starts at channel `first` + kReach, and `grads` at `first`.
+  __device__ void step(const Args& args, int first, const float (&next)[kWalkStep],
+                       const float (&grads)[kWalkStep], float (&results)[kWalkStep]) {
+    const ResponseWindow& window = args.window;
+    x.advance(), squares.advance(), direct.advance(), pulls.advance();
+#pragma unroll
+    for (int i = 0; i < kWalkStep; ++i) {
+      x[kReach + i] = next[i];
+      squares[kReach + i] = next[i] * next[i];
+      const Response response(window, squares.window_sum(i, window.below, window.above));
+      if (kGrad) {
+        const bool exists = static_cast<unsigned>(first + i) < args.layout.channels;
+        direct[kReach + i] = grads[i] * response.gain;
+        pulls[kReach + i] = exists ? response.pull(x[i], grads[i]) : 0;
+        results[i] =
+            response_grad(window, x[i - kReach], direct[i], pulls.window_sum(i, window.above, window.below));
+      } else {
+        results[i] = x[i] * response.gain;
+      }
+    }
+  }
+};
+
+// Channels first: a thread walks `span` channels of N neighbouring positions. The grid's y runs over spans.
+template <typename T, int N, int kReach, bool kGrad>
+__global__ void __launch_bounds__(kThreads) normalise_planes(Args args, int span) {
+  constexpr int kLag = Walk<kReach, kGrad>::kLag;
+  const int channels = args.layout.channels;
+  const int64_t inner = args.layout.inner, position = thread_index() * N, outer = position / inner;
+  if (outer >= args.layout.outer) return;
+  const int begin = blockIdx.y * span, end = min(begin + span, channels);
+
+  Walk<kReach, kGrad> walks[N];
+  for (int channel = max(begin - kLag, 0); channel - kLag < end; channel += kWalkStep) {
+    const int64_t at = position + (outer * (channels - 1) + channel) * inner;
+    const auto load = [&](const void* from, int ahead) {
+      const bool exists = static_cast<unsigned>(channel + ahead) < channels;
+      return exists ? Pack<T, N>::load(static_cast<const T*>(from) + at + ahead * inner) : Pack<T, N>{};
+    };
+    Pack<T, N> loaded[kWalkStep], loaded_grads[kWalkStep] = {};
+#pragma unroll
+    for (int i = 0; i < kWalkStep; ++i) {
+      loaded[i] = load(args.features, i);
+      if (kGrad) loaded_grads[i] = load(args.grad, i - kReach);
+    }
+    float results[N][kWalkStep];
+#pragma unroll
+    for (int j = 0; j < N; ++j) {
+      float next[kWalkStep], grads[kWalkStep];
+#pragma unroll
+      for (int i = 0; i < kWalkStep; ++i) next[i] = loaded[i][j], grads[i] = loaded_grads[i][j];
+      walks[j].step(args, channel - kReach, next, grads, results[j]);
+    }
+#pragma unroll
+    for (int i = 0; i < kWalkStep; ++i) {
+      float values[N];
+#pragma unroll
+      for (int j = 0; j < N; ++j) values[j] = results[j][i];
+      if (static_cast<unsigned>(channel + i - kLag - begin) >= end - begin) continue;
+      Pack<T, N>::of(values).store(static_cast<T*>(args.out) + at + (i - kLag) * inner);
+    }
+  }
+}
+
+template <typename T, int kReach, bool kGrad>
+void normalise_in_registers(const Args& args, const Launch& launch) {
+  const auto [outer, channels, inner] = args.layout;
+  if (inner == 1) {
+    using Tiling = RowTiling<T, kReach, kGrad>;
+    const int64_t warps =
+        ceil_div(outer * ceil_div(channels, Tiling::kPack), Tiling::kRounds * Tiling::kStep);
+    return start(normalise_rows<T, kReach, kGrad>, grid_for(32 * warps, kThreads), launch, args);
+  }
+  constexpr int kPair = 4 / sizeof(T);
+  const bool paired = inner % kPair == 0 && aligned_to_16(args.features, args.grad, args.out);
+  const int64_t walkers = outer * inner / (paired ? kPair : 1);
+  // Each span reads its neighbours' ends again, so there are only as many as it takes to fill the GPU.
+  const int64_t spans = std::min<int64_t>(ceil_div(2048 * gpu_of(launch).multiprocessors, walkers), 1024);
+  const int span = std::max<int>(ceil_div(channels, spans), 3 * kWalkStep);
+  Grid grid = grid_for(walkers, kThreads);
+  grid.blocks.y = ceil_div(channels, span);
+  start(paired ? normalise_planes<T, kPair, kReach, kGrad> : normalise_planes<T, 1, kReach, kGrad>, grid,
+        launch, args, span);
+}
+
+// Any window, with a thread for each value. The gradient takes two passes, the first of which leaves `pulls`.
+enum class Pass { forward, pulls, grad };
+
+template <typename T>
+__global__ void normalise_widely(Args args, Pass pass) {
+  const auto [outer, channels, inner] = args.layout;
+  const ResponseWindow window = args.window;
+  const int64_t at = thread_index();
+  if (at >= outer * channels * inner) return;
+  const int channel = at / inner % channels, after = channels - 1 - channel;
+  const T* features = static_cast<const T*>(args.features) + at;
+  float squares = 0, pulls = 0;
+  for (int i = -min(window.below, channel); i <= min(window.above, after); ++i) {
+    const float value = features[i * inner];
+    squares += value * value;
+  }
+  const Response response(window, squares);
+  const float x = *features;
+  T& out = static_cast<T*>(args.out)[at];
+  if (pass == Pass::forward) {
+    out = x * response.gain;
+    return;
+  }
+  const float grad = static_cast<const T*>(args.grad)[at];
+  if (pass == Pass::pulls) {
+    args.pulls[at] = response.pull(x, grad);
+    return;
+  }
+  for (int i = -min(window.above, channel); i <= min(window.below, after); ++i)
+    pulls += args.pulls[at + i * inner];
+  out = response_grad(window, x, grad * response.gain, pulls);
+}
+
+template <typename T, bool kGrad>
+void normalise(const Args& args, const Launch& launch) {
+  if (args.window.above <= 2) return normalise_in_registers<T, 2, kGrad>(args, launch);
+  if (args.window.above <= kMaxRegisterReach)
+    return normalise_in_registers<T, kMaxRegisterReach, kGrad>(args, launch);
+  const Grid grid = grid_for(args.layout.outer * args.layout.channels * args.layout.inner);
+  if (kGrad) start(normalise_widely<T>, grid, launch, args, Pass::pulls);
+  start(normalise_widely<T>, grid, launch, args, kGrad ? Pass::grad : Pass::forward);
+}
+
+}  // namespace
+
+void local_response_norm(const Args& args, const Launch& launch) {
+  with_type(args.dtype, [&](auto zero) {
+    args.grad ? normalise<decltype(zero), true>(args, launch)
+              : normalise<decltype(zero), false>(args, launch);
+  });
+}
+
+}  // namespace sparsepool

@@ -1,0 +1,63 @@
+"""Local response normalisation across channels."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from sparsepool.functional.checks import check_integer, check_number, features_of
+from sparsepool.kernels import local_response_norm as kernels
+from sparsepool.kernels.backends import serves
+from sparsepool.tensor import SparseTensor
+
+Input = TypeVar("Input", Tensor, SparseTensor)
+
+
+def local_response_norm(
+    x: Input, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, dim: int = 1
+) -> Input:
+    """`y[c] = x[c] * (k + alpha / size * sum(x[j] ** 2)) ** -beta` over a window of `size` channels.
+
+    j runs from `c - (size - 1) // 2` to `c + size // 2`, cut at the ends. An even window thus has its extra
+    channel above, as in Caffe2 and ONNX; torch has it below.
+
+    Args:
+        x: a sparse tensor, or a plain one of any shape. The result keeps its memory format.
+        dim: the axis of the channels.
+    """
+    features = features_of("x", x)
+    size, alpha, beta, k = check_options(size, alpha, beta, k)
+    if not -features.ndim <= check_integer("dim", dim) < features.ndim:
+        raise ValueError(f"dim is {dim}; expected an axis of x, which has shape {list(features.shape)}.")
+    if isinstance(x, SparseTensor) and dim not in (1, -1):
+        raise ValueError(f"dim is {dim}; expected 1, the channels of a SparseTensor.")
+    reach = max(features.shape[dim] - 1, 0)
+    window = kernels.Window(min((size - 1) // 2, reach), min(size // 2, reach), k, alpha / size, beta)
+    if serves(features):
+        out = _LocalResponseNorm.apply(kernels.dense(features), dim, window)
+    else:
+        out = kernels.portable(features, dim, window)
+    return x.with_features(out) if isinstance(x, SparseTensor) else out
+
+
+def check_options(size: Any, alpha: Any, beta: Any, k: Any) -> tuple[int, float, float, float]:
+    return (
+        check_integer("size", size, 1),
+        check_number("alpha", alpha, 0),
+        check_number("beta", beta),
+        check_number("k", k, 0),
+    )
+
+
+class _LocalResponseNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, window: kernels.Window) -> Tensor:
+        ctx.dim, ctx.window = dim, window
+        ctx.save_for_backward(x)
+        return kernels.normalise(x, dim, window)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return kernels.normalise(ctx.saved_tensors[0], ctx.dim, ctx.window, grad), None, None
