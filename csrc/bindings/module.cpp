@@ -6,6 +6,7 @@
 #include "interface/device.h"
 #include "interface/focal_loss.h"
 #include "interface/local_response_norm.h"
+#include "interface/psa_mask.h"
 #include "interface/rules.h"
 
 namespace sparsepool {
@@ -45,6 +46,7 @@ PYBIND11_MODULE(SPARSEPOOL_MODULE, module) {
   BIND(sigmoid_focal_loss);
   BIND(sigmoid_focal_loss_grad);
   BIND(local_response_norm);
+  BIND(psa_mask);
   BIND(batch_moments);
   BIND(batch_norm);
   BIND(batch_norm_sums);

@@ -5,6 +5,7 @@ from sparsepool.functional.batch_norm import batch_norm
 from sparsepool.functional.conv import conv, conv_transpose, inverse_conv, submanifold_conv
 from sparsepool.functional.focal_loss import sigmoid_focal_loss, softmax_focal_loss
 from sparsepool.functional.local_response_norm import local_response_norm
+from sparsepool.functional.psa_mask import psa_mask
 
 __all__ = [
     "active_pooling",
@@ -14,6 +15,7 @@ __all__ = [
     "conv_transpose",
     "inverse_conv",
     "local_response_norm",
+    "psa_mask",
     "sigmoid_focal_loss",
     "softmax_focal_loss",
     "submanifold_conv",

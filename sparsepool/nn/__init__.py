@@ -24,6 +24,7 @@ from sparsepool.nn.conv import (
 from sparsepool.nn.focal_loss import FocalLoss
 from sparsepool.nn.local_response_norm import LocalResponseNorm
 from sparsepool.nn.module import SparseModule
+from sparsepool.nn.psa_mask import PSAMask
 
 __all__ = [
     "ActivePooling",
@@ -43,6 +44,7 @@ __all__ = [
     "InverseConv3d",
     "InverseConv4d",
     "LocalResponseNorm",
+    "PSAMask",
     "Sequential",
     "SparseModule",
     "SubmanifoldConv1d",
