@@ -25,13 +25,13 @@ def find_scans(*paths: str | os.PathLike[str]) -> list[Path]:
     for path in given:
         if not path.exists():
             raise ValueError(f"{path}: no such file or folder")
-    splits = [path for path in given if _is_split(path)]
+    splits = [path for path in given if is_split(path)]
     sources = [path for path in given if path not in splits] or [split.parent for split in splits]
 
     scans: dict[Path, Path] = {}
     for source in sources:
         found = list(_walk(source, set())) if source.is_dir() else [source]
-        if not found:
+        if not found and source in given:
             raise ValueError(f"{source}: found no scans there; looked for {', '.join(SUFFIXES)}")
         scans |= {scan.resolve(): scan for scan in found}
     if not splits:
@@ -74,7 +74,7 @@ def child(folder: Path | None, name: str) -> Path | None:
     return next((folder / entry for entry in os.listdir(folder) if entry.lower() == name.lower()), None)
 
 
-def _is_split(path: Path) -> bool:
+def is_split(path: Path) -> bool:
     if not (path.is_file() and ends_with(path, ".txt")):
         return False
     lines = [line.strip() for line in text.head(path) if line.strip()]

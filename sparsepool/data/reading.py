@@ -47,6 +47,8 @@ def _read_columns(path: Path) -> Columns:
         raise ValueError("no such file or folder")
     if path.is_dir():
         return _read_pointcept(path)
+    if not path.stat().st_size:
+        raise ValueError("it is empty")
     if ends_with(path, layouts.MESH, layouts.LABELLED_MESH):
         return _read_scannet(path)
     if ends_with(path, layouts.VERTICES):

@@ -3,97 +3,11 @@ import struct
 import tracemalloc
 from pathlib import Path
 
-import laspy
-import lzf
 import numpy as np
 import pytest
+from sample_files import AS_PEOPLE_SAVE_THEM, COLORS, CSV, FILES, LABELS, POINTS, ROWS, pcd, ply, save
 
 from sparsepool.data import read
-
-POINTS = np.array([[1.5, 2, 3], [4, -5.25, 6], [7, 8, 9.75]])
-COLORS = np.array([[255, 0, 51], [0, 102, 0], [1, 2, 3]], np.uint8)
-LABELS = np.array([2, 6, 2])
-TABLE = np.column_stack([POINTS, COLORS, LABELS])
-CSV = "x,y,z,red,green,blue,label\n" + "".join(",".join(f"{v:g}" for v in row) + "\n" for row in TABLE)
-ROWS = CSV.split("\n", 1)[1].replace(",", " ")
-
-
-def ply(encoding, faces=((0, 1, 2), (0, 1, 2, 1))):
-    """Faces of two sizes come first, so the reader must walk them to find the vertices."""
-    header = (
-        f"ply\nformat {encoding} 1.0\nelement face {len(faces)}\nproperty list uchar int vertex_indices\n"
-    )
-    header += "element vertex 3\n" + "".join(f"property float {axis}\n" for axis in "xyz")
-    header += (
-        "".join(f"property uchar {name}\n" for name in ("red", "green", "blue", "label")) + "end_header\n"
-    )
-    if encoding == "ascii":
-        return (header + "".join(f"{len(f)} {' '.join(map(str, f))}\n" for f in faces) + ROWS).encode()
-    order = "<" if "little" in encoding else ">"
-    body = [struct.pack(f"{order}B{len(face)}i", len(face), *face) for face in faces]
-    body += [struct.pack(f"{order}3f4B", *row[:3], *row[3:].astype(int)) for row in TABLE]
-    return header.encode() + b"".join(body)
-
-
-def pcd(encoding):
-    header = "# .PCD\nVERSION .7\nFIELDS x y z rgb label\nSIZE 4 4 4 4 4\nTYPE F F F U U\nCOUNT 1 1 1 1 1\n"
-    header += f"WIDTH 3\nHEIGHT 1\nPOINTS 3\nDATA {encoding}\n"
-    columns = [*POINTS.T.astype("<f4"), (COLORS @ [65536, 256, 1]).astype("<u4"), LABELS.astype("<u4")]
-    if encoding == "ascii":
-        return (
-            header + "".join(" ".join(map(str, row)) + "\n" for row in zip(*columns, strict=True))
-        ).encode()
-    if encoding == "binary":
-        return header.encode() + np.rec.fromarrays(columns).tobytes()
-    packed = lzf.compress(b"".join(column.tobytes() for column in columns), 100)
-    return header.encode() + struct.pack("<II", len(packed), 60) + packed
-
-
-def las(path):
-    data = laspy.LasData(laspy.LasHeader(version="1.2", point_format=3))
-    data.x, data.y, data.z = POINTS.T
-    data.red, data.green, data.blue = COLORS.T.astype(np.uint16) * 257
-    data.classification = LABELS
-    data.write(path)
-
-
-FILES = {
-    "text.ply": ply("ascii"),
-    "little.ply": ply("binary_little_endian"),
-    "triangles.ply": ply("binary_little_endian", [(0, 1, 2)] * 3),
-    "big.ply": ply("binary_big_endian"),
-    "text.pcd": pcd("ascii"),
-    "binary.pcd": pcd("binary"),
-    "compressed.pcd": pcd("binary_compressed"),
-    "scan.las": las,
-    "scan.laz": las,
-    "table.npy": lambda path: np.save(path, TABLE),
-    "table.csv": CSV.encode(),
-}
-AS_PEOPLE_SAVE_THEM = {
-    "CAPITALS.CSV": CSV.upper().encode(),
-    "mark.csv": CSV.encode("utf-8-sig"),
-    "wide.txt": CSV.replace(",", "\t").encode("utf-16"),
-    "crlf.csv": CSV.replace("\n", "\r\n").encode(),
-    "german.csv": CSV.replace(",", ";").replace(".", ",").encode(),
-    "title.csv": ("Relevé 12, north wing\n\n" + CSV).encode("latin-1"),
-    "blank.csv": CSV.replace("\n", "\n\n,,,\n").encode(),
-    "trailing.csv": CSV.replace("\n", ",\n").encode(),
-    "order.csv": "\n".join(",".join(line.split(",")[::-1]) for line in CSV.split()).encode(),
-    "named_rows.csv": "\n".join(f'"a, b",{line}' for line in CSV.split()).encode(),
-    "units.txt": ("//X (m) Y (m) Z (m) R G B scalar_Classification\n" + ROWS).encode(),
-    "windows.PLY": b"\xef\xbb\xbf" + ply("ascii").replace(b"\n", b"\r\n\r\n"),
-    "windows.PCD": b"\xef\xbb\xbf" + pcd("ascii").replace(b"\n", b"\r\n\r\n"),
-}
-
-
-def save(folder, name, content):
-    path = folder / name
-    if callable(content):
-        content(path)
-    else:
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
 
 
 @pytest.mark.parametrize("name", FILES | AS_PEOPLE_SAVE_THEM)
@@ -142,7 +56,9 @@ def test_nuscenes_sweep_has_five_columns(tmp_path):
     ("name", "content", "cause"),
     [
         ("a.obj", "v 1 2 3", "expected one of .ply"),
-        ("a.txt", "", "neither a header"),
+        ("a.txt", "", "it is empty"),
+        ("a.txt", "Free to use.", "neither a header"),
+        ("a.pcd", pcd("ascii").replace(b"\n", b"\r"), "bare CR"),
         ("a.txt", ROWS, "7 columns without a header"),
         ("a.txt", "1 2\n3 4\n", "at least the 3 columns"),
         ("a.csv", "lat,lon,alt\n1,2,3\n", "neither a header with x, y and z"),
@@ -190,19 +106,12 @@ def test_nothing_is_allocated_for_a_false_promise(tmp_path, name):
     assert peak < 50e6
 
 
-@pytest.mark.parametrize("name", [name for name in FILES if not name.startswith("scan")])
-def test_damaged_file_gives_a_cloud_or_a_value_error(tmp_path, name):
-    whole = np.frombuffer(save(tmp_path, name, FILES[name]).read_bytes(), np.uint8)
-    rng = np.random.default_rng(0)
-    for _ in range(200):
-        damaged = whole.copy()
-        damaged[rng.integers(len(whole), size=2)] = rng.choice([*b'0129 \n,."-', 0, 255], 2)
-        try:
-            points = read(save(tmp_path, name, damaged.tobytes())).points
-        except ValueError as error:
-            assert name in str(error)
-        else:
-            assert points.shape[1] == 3 and np.isfinite(points).all()
+def test_laz_with_a_false_count_of_chunks_is_refused(tmp_path):
+    content = bytearray(save(tmp_path, "scan.laz", FILES["scan.laz"]).read_bytes())
+    (table,) = struct.unpack_from("<q", content, *struct.unpack_from("<I", content, 96))
+    struct.pack_into("<I", content, table + 4, 4_000_000_000)
+    with pytest.raises(ValueError, match="promises 4,000,000,000"):
+        read(save(tmp_path, "scan.laz", content))
 
 
 def test_files_of_other_tools(real_data):

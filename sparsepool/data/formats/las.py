@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from . import records
 from .columns import RGB, Columns, standard_names
 
 SUFFIXES = (".las", ".laz")
-_CHUNK = 500_000  # points
+_CHUNK_BYTES = 1 << 24
 
 
 def read(path: Path) -> Columns:
@@ -25,7 +25,7 @@ def read(path: Path) -> Columns:
     with _open(path) as reader:
         header = reader.header
         # A compressed file's size does not bound its points, so memory is taken only as they arrive.
-        chunks = [chunk.array for chunk in reader.chunk_iterator(_CHUNK)]
+        chunks = [chunk.array for chunk in _chunks(reader)]
     records.require(header.point_count, sum(map(len, chunks)), "points")
     if not chunks:
         raise ValueError("it holds no points")
@@ -60,8 +60,8 @@ def relabel(source: Path, path: Path, labels: np.ndarray) -> None:
         header.vlrs = [record for record in header.vlrs if record.user_id != "copc"]
         extended = [record for record in header.evlrs or () if record.user_id != "copc"]
         with laspy.open(path, "w", header=header, laz_backend=laspy.LazBackend.Lazrs) as writer:
-            for index, chunk in enumerate(reader.chunk_iterator(_CHUNK)):
-                chunk.classification = labels[index * _CHUNK : (index + 1) * _CHUNK].astype(np.uint8)
+            for chunk in _chunks(reader):
+                chunk.classification, labels = labels[: len(chunk)].astype(np.uint8), labels[len(chunk) :]
                 writer.write_points(chunk)
             if extended:
                 writer.write_evlrs(laspy.vlrs.vlrlist.VLRList(extended))
@@ -80,6 +80,10 @@ def write(path: Path, cloud: Cloud, labels: np.ndarray) -> None:
     if cloud.colors is not None:
         data.red, data.green, data.blue = np.round(cloud.colors.T * 65535).astype(np.uint16)
     data.write(path, laz_backend=laspy.LazBackend.Lazrs)
+
+
+def _chunks(reader: Any) -> Iterator[Any]:
+    return reader.chunk_iterator(_CHUNK_BYTES // reader.header.point_format.size)
 
 
 @contextmanager
@@ -117,3 +121,17 @@ def _check_records(path: Path, size: int) -> None:
             file.seek(end + 20)
             end += 60 + struct.unpack("<Q", file.read(8))[0]
             records.require(end, size, "bytes")
+        if header[104] & 0x80:
+            _check_chunk_table(file, points_start, size)
+
+
+def _check_chunk_table(file: BinaryIO, points_start: int, size: int) -> None:
+    """lazrs allocates for as many chunks as the table claims, and aborts the process if it cannot."""
+    for place in (points_start, size - 8):  # A writer that could not seek puts the table's address last.
+        file.seek(place)
+        (start,) = struct.unpack("<q", file.read(8))
+        if start > points_start:
+            records.require(start + 8, size, "bytes")
+            file.seek(start + 4)
+            records.require(struct.unpack("<I", file.read(4))[0], size, "bytes")
+            return

@@ -15,6 +15,8 @@ _LONGEST_LINE = 1 << 16
 def header_lines(file: BinaryIO) -> Iterator[list[str]]:
     """The words of each line that has any. The file's position stays at the end of the last line given."""
     while line := file.readline(_LONGEST_LINE):
+        if b"\r" in line.strip():
+            raise ValueError("its header's lines end in a bare CR. Save it with LF or CRLF")
         if words := line.decode("utf-8-sig", errors="replace").split():
             yield words
 
