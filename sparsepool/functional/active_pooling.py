@@ -34,7 +34,7 @@ def active_pooling(
     if table is not None:
         return _pool_by_table(values, _as_table(table, values.device), mode)
     if not isinstance(features, SparseTensor):
-        raise TypeError("table is missing; plain features need a rules.active_pooling_table.")
+        raise TypeError("table is missing. For plain features, build one with rules.active_pooling_table.")
     return pool_groups(values, samples(features._sites), mode)
 
 
