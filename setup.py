@@ -12,6 +12,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import zlib
 from pathlib import Path
 
 import ninja
@@ -164,7 +165,8 @@ def all_modules() -> list[Module]:
 class BuildWithNinja(build_ext):
     def build_extensions(self) -> None:
         # Not build_temp: pip makes that anew for each editable install, and nothing would be reused.
-        folder = CSRC.parent / "build" / f"ninja-{sys.implementation.cache_tag}"
+        flags = zlib.crc32(shlex.join(CXXFLAGS).encode())
+        folder = CSRC.parent / "build" / f"ninja-{sys.implementation.cache_tag}-{flags:x}"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text(NINJA_RULES + "".join(map(self.steps, self.extensions)))
         program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"

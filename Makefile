@@ -1,0 +1,57 @@
+# Each target sets up what it needs in .venv. docs/install.md describes them.
+
+PYTHON ?= python3
+BIN := .venv/bin
+GPUS := 8.0 8.6 8.9 9.0 10.0 12.0
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -g1
+
+# The CUDA kernels take minutes to build, and are no use without a driver.
+ifeq ($(shell command -v nvidia-smi),)
+export SPARSEPOOL_CUDA ?= 0
+endif
+
+.PHONY: demo test lint cuda sanitize kernels clean
+.NOTPARALLEL:
+
+demo: kernels
+	$(BIN)/sparsepool demo
+
+test: kernels
+	$(BIN)/pytest $(TESTS)
+
+lint: .venv/linters
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy sparsepool
+	find csrc -type f | xargs $(BIN)/clang-format --dry-run -Werror
+
+# Needs nvcc but no GPU. The import finds kernels that are declared and never defined.
+cuda: .venv/installed
+	SPARSEPOOL_CUDA=1 TORCH_CUDA_ARCH_LIST="$(GPUS)" $(BIN)/python setup.py -q build --build-lib build/cuda
+	PYTHONPATH=build/cuda/sparsepool/kernels $(BIN)/python -c "import _cuda; print('Built for', _cuda.gpus)"
+
+# Python itself is not instrumented, so the runtime is preloaded, with the C++ library whose exceptions it
+# intercepts. A report ends the process, and would be lost if pytest held the file descriptors.
+sanitize: .venv/installed
+	SPARSEPOOL_CUDA=0 CXXFLAGS="$(SANITIZERS)" $(BIN)/python setup.py -q build --build-lib build/sanitize
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	$(BIN)/pytest -o pythonpath="build/sanitize tests" --capture=sys -k "not portable" -m "not gpu" $(TESTS)
+
+kernels: .venv/installed
+	$(BIN)/python setup.py -q build_ext --inplace
+
+clean:
+	rm -rf .venv build dist *.egg-info sparsepool/kernels/*.so
+
+# An isolated build would find pybind11 in another place than `kernels` does, and compile the bindings twice.
+# pip shows no progress, so the long CUDA build is left to `kernels`.
+.venv/installed: pyproject.toml requirements/build.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -r requirements/build.txt
+	SPARSEPOOL_CUDA=0 $(BIN)/pip install --no-build-isolation -e ".[test]"
+	touch $@
+
+.venv/linters: .venv/installed requirements/lint.txt
+	$(BIN)/pip install -r requirements/lint.txt
+	touch $@
