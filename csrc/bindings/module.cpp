@@ -6,6 +6,7 @@
 #include "interface/device.h"
 #include "interface/focal_loss.h"
 #include "interface/local_response_norm.h"
+#include "interface/pooling.h"
 #include "interface/psa_mask.h"
 #include "interface/rules.h"
 
@@ -54,6 +55,8 @@ PYBIND11_MODULE(SPARSEPOOL_MODULE, module) {
   BIND(conv);
   BIND(conv_weight_grad_workspace);
   BIND(conv_weight_grad);
+  BIND(pooling);
+  BIND(pooling_grad);
 #ifdef SPARSEPOOL_GPUS
   BIND(cut_into_tiles);
   module.attr("gpus") = SPARSEPOOL_GPUS;

@@ -5,18 +5,23 @@ from sparsepool.functional.batch_norm import batch_norm
 from sparsepool.functional.conv import conv, conv_transpose, inverse_conv, submanifold_conv
 from sparsepool.functional.focal_loss import sigmoid_focal_loss, softmax_focal_loss
 from sparsepool.functional.local_response_norm import local_response_norm
+from sparsepool.functional.pooling import avg_pool, max_pool, sum_pool, unpool
 from sparsepool.functional.psa_mask import psa_mask
 
 __all__ = [
     "active_pooling",
+    "avg_pool",
     "batch_norm",
     "broadcast",
     "conv",
     "conv_transpose",
     "inverse_conv",
     "local_response_norm",
+    "max_pool",
     "psa_mask",
     "sigmoid_focal_loss",
     "softmax_focal_loss",
     "submanifold_conv",
+    "sum_pool",
+    "unpool",
 ]

@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from sparsepool.functional import routes
 from sparsepool.functional.batch_norm import NormState, Settings, check_norm, norm_backward, norm_forward
 from sparsepool.functional.checks import check_device, check_floats, check_integer, check_vector
+from sparsepool.functional.graph import graph_is_retained
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import conv as kernels
 from sparsepool.kernels.backends import KERNEL_DTYPES
@@ -20,8 +21,6 @@ from sparsepool.kernels.conv import Epilogue
 from sparsepool.rules.geometry import Sizes
 from sparsepool.rules.links import Links
 from sparsepool.tensor import SparseTensor, check_sparse, on_sites
-
-_graph_is_retained = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
 class _Conv(torch.autograd.Function):
@@ -55,8 +54,7 @@ class _Conv(torch.autograd.Function):
         norm_grads: list[Tensor | None] = [None, None, None]
         if settings is not None:
             grad, *norm_grads = norm_backward(grad, for_norm, settings, for_residual)
-        if not _graph_is_retained():
-            # Attributes would keep the tables for as long as the user keeps the loss.
+        if not graph_is_retained():
             del ctx.plan, for_norm
             ctx.maybe_clear_saved_tensors()
         bias_grad = grad.sum(0, dtype=widened(grad[:0]).dtype) if for_bias else None

@@ -24,10 +24,32 @@ from sparsepool.nn.conv import (
 from sparsepool.nn.focal_loss import FocalLoss
 from sparsepool.nn.local_response_norm import LocalResponseNorm
 from sparsepool.nn.module import SparseModule
+from sparsepool.nn.pooling import (
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    AvgPool4d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+    MaxPool4d,
+    SumPool1d,
+    SumPool2d,
+    SumPool3d,
+    SumPool4d,
+    Unpool1d,
+    Unpool2d,
+    Unpool3d,
+    Unpool4d,
+)
 from sparsepool.nn.psa_mask import PSAMask
 
 __all__ = [
     "ActivePooling",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "AvgPool4d",
     "BatchNorm",
     "Conv1d",
     "Conv2d",
@@ -44,6 +66,10 @@ __all__ = [
     "InverseConv3d",
     "InverseConv4d",
     "LocalResponseNorm",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+    "MaxPool4d",
     "PSAMask",
     "Sequential",
     "SparseModule",
@@ -51,5 +77,13 @@ __all__ = [
     "SubmanifoldConv2d",
     "SubmanifoldConv3d",
     "SubmanifoldConv4d",
+    "SumPool1d",
+    "SumPool2d",
+    "SumPool3d",
+    "SumPool4d",
     "SyncBatchNorm",
+    "Unpool1d",
+    "Unpool2d",
+    "Unpool3d",
+    "Unpool4d",
 ]
