@@ -72,7 +72,7 @@ def voxelize(
     if labels is not None:
         labels = _per_point("labels", labels, len(points)).to(device)
 
-    sites, groups = _distinct(_cells(points, _voxel_sizes(voxel_size, points.shape[1]), batch, device))
+    sites, groups = distinct_sites(_cells(points, _voxel_sizes(voxel_size, points.shape[1]), batch, device))
     inverse = groups.owners.long()
     votes = None if labels is None else _commonest(labels.long(), inverse, sites.list.rows, ignore_index)
     return Voxels(on_sites(_merged(features, groups, reduce), sites), inverse, votes)
@@ -92,7 +92,7 @@ def coalesce(
     check_choice("reduce", reduce, _REDUCTIONS)
     repeating = make_sites(coords, spatial_shape, batch_size, allow_repeats=True)
     check_device("features", _checked_features(features, len(coords)), "coords", coords)
-    sites, groups = _distinct(repeating)
+    sites, groups = distinct_sites(repeating)
     return on_sites(_merged(features, groups, reduce), sites)
 
 
@@ -159,7 +159,7 @@ def _checked_box(columns: Tensor, points: Tensor) -> Box:
     return box
 
 
-def _distinct(repeating: Sites) -> tuple[Sites, Groups]:
+def distinct_sites(repeating: Sites) -> tuple[Sites, Groups]:
     """The distinct sites, sorted, and the rows on each, ascending. Counting them is a host read."""
     coords, order = repeating.list.sorted()
     rows = len(coords)

@@ -47,7 +47,7 @@ def broadcast(pooled: Tensor, x: SparseTensor) -> SparseTensor:
             f"pooled has shape {list(pooled.shape)}; expected [{x.batch_size}, C], a row for each sample of x."
         )
     check_device("pooled", pooled, "x", x.features)
-    return x.with_features(_Spread.apply(pooled, "sum", None, *samples(x._sites)))
+    return x.with_features(spread_groups(pooled, samples(x._sites)))
 
 
 def check_mode(mode: Any) -> str:
@@ -56,6 +56,11 @@ def check_mode(mode: Any) -> str:
 
 def pool_groups(features: Tensor, groups: Groups, mode: str) -> Tensor:
     return _Pool.apply(features, mode, *groups)
+
+
+def spread_groups(pooled: Tensor, groups: Groups) -> Tensor:
+    """Each row gets its group's row of `pooled`."""
+    return _Spread.apply(pooled, "sum", None, *groups)
 
 
 def _as_table(table: Any, device: torch.device) -> Tensor:
@@ -78,7 +83,7 @@ def _pool_by_table(features: Tensor, table: Tensor, mode: str) -> Tensor:
         raise ValueError(_table_fault(table.long(), rows))
     if repeats:
         # Each entry gets its own copy of its row, and the copies' gradients are added in a fixed order.
-        features = _Spread.apply(features, "sum", None, *group_rows(groups.order, rows))
+        features = spread_groups(features, group_rows(groups.order, rows))
         entries = torch.arange(len(features), dtype=torch.int32, device=features.device)
         owners = torch.searchsorted(groups.starts[1:], entries, out_int32=True, right=True)
         groups = Groups(entries, groups.starts, owners)

@@ -12,11 +12,11 @@ from sparsepool.nn.conv import FUSIBLE
 from sparsepool.nn.module import SparseModule
 from sparsepool.tensor import SparseTensor, check_same_sites, check_sparse, on_sites
 
-_NORMS = TORCH_NORMS | {BatchNorm, SyncBatchNorm}
-_RELUS = frozenset({nn.ReLU})
+NORMS = TORCH_NORMS | {BatchNorm, SyncBatchNorm}
+RELUS = frozenset({nn.ReLU})
 
 
-def _is_plain(module: Any, types: frozenset) -> bool:
+def is_plain(module: Any, types: frozenset) -> bool:
     """Whether nobody could tell if we did a module's work without calling it."""
     return type(module) in types and not (
         module._forward_hooks
@@ -32,7 +32,7 @@ def _is_plain(module: Any, types: frozenset) -> bool:
 
 
 def _can_fuse(conv: Any, norm: Any) -> bool:
-    return _is_plain(conv, FUSIBLE) and conv.groups == 1 and _is_plain(norm, _NORMS)
+    return is_plain(conv, FUSIBLE) and conv.groups == 1 and is_plain(norm, NORMS)
 
 
 def _check_residual(residual: SparseTensor, output: SparseTensor, channels: int) -> None:
@@ -107,10 +107,10 @@ class Sequential(SparseModule, nn.Sequential):
                 x = module(x)
                 continue
             conv, norm = (module, pending.pop()) if _can_fuse(module, pending[-1]) else (None, module)
-            if conv is None and not _is_plain(norm, _NORMS):
+            if conv is None and not is_plain(norm, NORMS):
                 x = _call(module, x)
                 continue
-            if relu := _is_plain(pending[-1], _RELUS):
+            if relu := is_plain(pending[-1], RELUS):
                 pending.pop()
             x = apply_norm(x, state_of(norm), relu) if conv is None else _fused(conv, norm, x, None, relu)
         return x
