@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     batches_tracked: Tensor | None  # None to leave the running statistics alone.
     momentum: float | None
     group: Any  # The ranks to synchronise over, or None.
+    rank_weight: float | None = None  # This rank's weight in the joined moments, if not its count of rows.
 
 
 NormState = tuple[Tensor | None, Tensor | None, Settings]  # weight, bias, and the rest
@@ -31,7 +32,7 @@ NormState = tuple[Tensor | None, Tensor | None, Settings]  # weight, bias, and t
 def check_norm(state: NormState, channels: int, x: Tensor) -> NormState:
     """A norm's state, in a form that the kernels can apply to rows of `channels` that are like `x`."""
     weight, bias, settings = state
-    mean, variance, _, training, tracked, _, _ = settings
+    mean, variance, _, training, tracked = settings[:5]
     if (mean is None) != (variance is None) or (mean is None and (tracked is not None or not training)):
         raise ValueError("running_mean and running_var must both be given, or in training both be None.")
     for name, running in ("running_mean", mean), ("running_var", variance):
@@ -43,15 +44,27 @@ def check_norm(state: NormState, channels: int, x: Tensor) -> NormState:
     return weight, check_vector("the norm's bias", bias, channels, x), settings
 
 
-def _joined_moments(moments: Tensor, group: Any) -> Tensor:
-    """The moments of all ranks' rows. Every rank adds in the same order, and gets the same bits."""
-    gathered = moments.new_empty((dist.get_world_size(group), *moments.shape))
+def _joined_moments(moments: Tensor, group: Any, rank_weight: float | None) -> tuple[Tensor, Tensor | None]:
+    """The moments of all ranks' rows, and given a `rank_weight`, how many rows each of ours counts for.
+
+    Every rank adds in the same order, and gets the same bits.
+    """
+    ranks = dist.get_world_size(group)
+    if ranks < 1:
+        raise ValueError(
+            f"rank {dist.get_rank()} is not in its norm's process_group; give it one that it is in."
+        )
+    if rank_weight is not None:
+        moments = torch.cat([moments, moments[:1].sign() * rank_weight])
+    gathered = moments.new_empty((ranks, *moments.shape))
     dist.all_gather(list(gathered), moments, group)
-    counts, means, variances = gathered.unbind(1)
+    counts, means, variances, *given = gathered.unbind(1)
     count = counts.sum(0)
-    shares = counts / count.clamp(min=1)
+    weights, total = (given[0], given[0].sum(0)) if given else (counts, count)
+    shares = weights / total.clamp(min=1)
     mean = (shares * means).sum(0)
-    return torch.stack([count, mean, (shares * (variances + (means - mean).square())).sum(0)])
+    joined = torch.stack([count, mean, (shares * (variances + (means - mean).square())).sum(0)])
+    return joined, shares[dist.get_rank(group)] * count / moments[0].clamp(min=1) if given else None
 
 
 def norm_forward(
@@ -64,27 +77,28 @@ def norm_forward(
     for_backward: bool = True,
 ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
     """The result, and the tensors to save for `norm_backward`."""
-    running_mean, running_var, eps, training, batches_tracked, momentum, group = settings
-    moments = kernels.moments(x) if training else None
+    running_mean, running_var, eps, training, batches_tracked, momentum, group, rank_weight = settings
+    moments, row_weight = kernels.moments(x) if training else None, None
     if moments is not None and group is not None:
-        moments = _joined_moments(moments, group)
+        moments, row_weight = _joined_moments(moments, group, rank_weight)
     norm = Norm(weight, bias, running_mean, running_var, eps, moments)
     momentum = -1.0 if momentum is None else momentum
     out, passed = kernels.normalize(x, norm, residual, relu, for_backward, batches_tracked, momentum)
-    return out, (x, weight, bias, moments, passed)
+    return out, (x, weight, bias, moments, passed, row_weight)
 
 
 def norm_backward(
     grad: Tensor, saved: tuple, settings: Settings, for_residual: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """The gradients of the rows, the weight, the bias and the residual."""
-    x, weight, bias, moments, passed = saved
+    x, weight, bias, moments, passed, row_weight = saved
     norm = Norm(weight, bias, settings.running_mean, settings.running_var, settings.eps, moments)
     if grad.stride(1) != 1:
         grad = grad.contiguous()
     sums, weight_grad, bias_grad = kernels.gradient_sums(grad, x, norm, passed)
     if moments is not None and settings.group is not None:
         dist.all_reduce(sums, group=settings.group)
+        sums = sums if row_weight is None else sums * row_weight
     x_grad, residual_grad = kernels.gradient(grad, x, norm, passed, sums, for_residual)
     return x_grad, weight_grad, bias_grad, residual_grad
 

@@ -1,0 +1,1 @@
+"""Other libraries' interfaces and checkpoints, as thin adapters."""

@@ -1,0 +1,110 @@
+"""Operators of `mmcv.ops`, with its arguments and state keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from sparsepool import functional
+from sparsepool.functional.batch_norm import apply_norm
+from sparsepool.functional.checks import check_choice, check_integer, check_number, features_of
+from sparsepool.nn.batch_norm import state_of
+from sparsepool.nn.module import SparseModule
+from sparsepool.tensor import SparseTensor
+
+__all__ = ["PSAMask", "SoftmaxFocalLoss", "SyncBatchNorm", "softmax_focal_loss"]
+
+
+# Not a _BatchNorm, so that torch's convert_sync_batchnorm leaves it alone, as it does mmcv's.
+class SyncBatchNorm(SparseModule, _NormBase):
+    """Batch norm across `group`. "default" weights the ranks equally, and "N" by the length of their input.
+
+    As in mmcv, `weight` starts uniform on [0, 1). Unlike there, an empty rank has no weight in either mode,
+    every rank keeps the same running variance, and the gradient is exact when the ranks are uneven.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        group: Any = None,
+        stats_mode: str = "default",
+    ) -> None:
+        num_features, eps = check_integer("num_features", num_features, 1), check_number("eps", eps, 0)
+        momentum = None if momentum is None else check_number("momentum", momentum, 0, 1)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+        self.group = group
+        self.stats_mode = check_choice("stats_mode", stats_mode, ("default", "N"))
+
+    @property
+    def group_size(self) -> int:
+        return dist.get_world_size(self.group) if dist.is_available() and dist.is_initialized() else 1
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.affine:
+            nn.init.uniform_(self.weight)
+
+    def forward(self, input: Tensor | SparseTensor) -> Any:
+        weight, bias, settings = state_of(self)
+        if settings.training and self.group_size != 1:
+            length = features_of("input", input).shape[:1].numel()
+            rank_weight = length if self.stats_mode == "N" else 1
+            settings = settings._replace(group=self.group or dist.group.WORLD, rank_weight=rank_weight)
+        return apply_norm(input, (weight, bias, settings))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, stats_mode={self.stats_mode!r}"
+
+
+def softmax_focal_loss(
+    input: Tensor | SparseTensor,
+    target: Tensor,
+    gamma: float = 2.0,
+    alpha: float = 0.25,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """Our softmax focal loss, except that the mean divides by all rows, ignored ones included."""
+    if reduction != "mean":
+        return functional.softmax_focal_loss(input, target, gamma, alpha, weight, reduction)
+    return functional.softmax_focal_loss(input, target, gamma, alpha, weight, "sum") / max(target.numel(), 1)
+
+
+class SoftmaxFocalLoss(SparseModule):
+    """`softmax_focal_loss` as a module."""
+
+    weight: Tensor | None
+
+    def __init__(
+        self, gamma: float, alpha: float, weight: Tensor | None = None, reduction: str = "mean"
+    ) -> None:
+        super().__init__()
+        self.gamma, self.alpha, self.reduction = gamma, alpha, reduction
+        self.register_buffer("weight", weight)
+
+    def forward(self, input: Tensor | SparseTensor, target: Tensor) -> Tensor:
+        return softmax_focal_loss(input, target, self.gamma, self.alpha, self.weight, self.reduction)
+
+    def extra_repr(self) -> str:
+        return f"gamma={self.gamma}, alpha={self.alpha}, reduction={self.reduction!r}"
+
+
+class PSAMask(nn.Module):
+    """Our PSA mask. As in mmcv, `mask_size` must be set by the first call."""
+
+    def __init__(self, psa_type: str, mask_size: int | Sequence[int] | None = None) -> None:
+        super().__init__()
+        self.psa_type = check_choice("psa_type", psa_type, ("collect", "distribute"))
+        self.mask_size: Any = mask_size
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.psa_mask(input, self.psa_type, self.mask_size)
+
+    def extra_repr(self) -> str:
+        return f"psa_type={self.psa_type!r}, mask_size={self.mask_size}"
