@@ -44,7 +44,7 @@ def broadcast(pooled: Tensor, x: SparseTensor) -> SparseTensor:
     check_sparse("x", x)
     if pooled.ndim != 2 or pooled.shape[0] != x.batch_size:
         raise ValueError(
-            f"pooled has shape {list(pooled.shape)}; expected [{x.batch_size}, C], a row for each sample of x."
+            f"pooled has shape {list(pooled.shape)}; expected [{x.batch_size}, C], a row for each sample."
         )
     check_device("pooled", pooled, "x", x.features)
     return x.with_features(spread_groups(pooled, samples(x._sites)))
