@@ -16,6 +16,7 @@
 namespace sparsepool {
 
 constexpr unsigned kAllLanes = 0xffffffff;
+constexpr int kSharedOnEveryGpu = 99 * 1024;  // what a block may have on sm_86, sm_89 and sm_120
 
 inline void check(cudaError_t error) {
   if (error == cudaSuccess) return;

@@ -30,6 +30,12 @@ __device__ __forceinline__ void write(const Floats& to, int64_t i, float value) 
   if (to.dtype == DType::bfloat16) static_cast<bfloat16*>(to.data)[i] = value;
 }
 
+// Unlike fmaxf, it lets NaN through.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // N neighbouring values, moved by the widest instructions that their size allows.
 template <typename T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {

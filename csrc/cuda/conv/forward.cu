@@ -1,0 +1,59 @@
+// Brings the weight into the form that the convolution kernels read, and picks one of them.
+#include "cuda/conv/forward.cuh"
+
+#include "cuda/launch.cuh"
+#include "cuda/numeric.cuh"
+
+namespace sparsepool {
+namespace {
+
+constexpr int kSide = 32, kPackRows = 8;
+
+// A block moves a square of one offset's matrix. It reads along the source's rows and writes along the
+// target's.
+template <typename T>
+__global__ void pack_weight(const __grid_constant__ ConvArgs args) {
+  __shared__ float square[kSide][kSide + 1];
+  const int offsets = args.table.offsets, offset = blockIdx.y;
+  const int first_in = blockIdx.x * kSide, first_out = blockIdx.z * kSide;
+  const int source_offset = args.flip ? offsets - 1 - offset : offset;
+  const int rows = args.transpose ? args.in_channels : args.out_channels;
+  const int columns = args.transpose ? args.out_channels : args.in_channels;
+  const int column = (args.transpose ? first_out : first_in) + threadIdx.x;
+  await_predecessor();
+#pragma unroll
+  for (int i = threadIdx.y, j = 0; j < kSide / kPackRows; i += kPackRows, ++j) {
+    const int64_t row = (args.transpose ? first_in : first_out) + i;
+    const bool exists = row < rows && column < columns;
+    square[i][threadIdx.x] =
+        exists ? read(args.weight, (row * offsets + source_offset) * columns + column) : 0;
+  }
+  __syncthreads();
+  for (int i = threadIdx.y; i < kSide; i += kPackRows) {
+    const int64_t out = first_out + i, in = first_in + threadIdx.x;
+    if (out >= args.out_channels || in >= args.pitch) continue;
+    const float value = args.transpose ? square[threadIdx.x][i] : square[i][threadIdx.x];
+    static_cast<T*>(args.packed)[(out * offsets + offset) * args.pitch + in] = value;
+  }
+}
+
+}  // namespace
+
+void conv(const ConvArgs& given, const Launch& launch) {
+  ConvArgs args = given;
+  if (args.packed) {
+    const dim3 squares(ceil_div(args.pitch, kSide), args.table.offsets, ceil_div(args.out_channels, kSide));
+    with_type(args.dtype, [&](auto value) {
+      start(pack_weight<decltype(value)>, {squares, dim3(kSide, kPackRows), 0, true}, launch, args);
+    });
+    args.weight = {args.packed, args.dtype};
+  }
+  if (args.dtype == DType::float32) return conv_with_mma(args, launch);
+  if (args.pitch == 8) return conv_narrow(args, launch);
+#if SPARSEPOOL_WGMMA
+  if (args.instructions.wgmma && on_hopper(launch)) return conv_with_wgmma(args, launch);
+#endif
+  conv_with_mma(args, launch);
+}
+
+}  // namespace sparsepool

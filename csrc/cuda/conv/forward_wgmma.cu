@@ -1,0 +1,260 @@
+// Convolution on Hopper. A block stays on its multiprocessor and works through many tiles.
+//
+// One warpgroup only gathers: step by step it fills a ring of stages with input rows and that offset's
+// weights, running ahead into the next tile. Each of the others owns 64 of the tile's slots, multiplies the
+// stages that it needs and lets the rest pass. So a large tile shares the weights, yet skips offsets as a
+// small one would.
+#include "cuda/conv/epilogue.cuh"
+#include "cuda/conv/forward.cuh"
+#include "cuda/conv/hopper.cuh"
+#include "cuda/conv/schedule.cuh"
+
+namespace sparsepool {
+namespace {
+
+constexpr int kWarpgroup = 128;
+constexpr int kMaxStages = 16;
+
+constexpr int max_groups(int n) { return n > 128 ? 2 : 4; }
+constexpr int registers(int n) { return n > 128 ? 168 : n > 96 ? 96 : n > 64 ? 80 : 64; }
+
+// A stage holds kWidth input channels in one or three slabs. A slab has a row for each of N output channels,
+// then one for each slot.
+template <int kWidth>
+struct Slabs {
+  static constexpr int kRowBytes = kWidth == 64 ? 128 : 64, kCount = 2 * kWidth / kRowBytes;
+  static constexpr int kChunks = kRowBytes / 16, kRowsAtOnce = kWarpgroup / kChunks,
+                       kPasses = kTileSlots / kRowsAtOnce;
+
+  // A gathering thread's rows lie far apart, but its slots side by side: one load reads their neighbours.
+  __device__ static int slot_of(int row) { return row % kRowsAtOnce * kPasses + row / kRowsAtOnce; }
+};
+
+struct Pipeline {
+  int stages;
+  int slab_bytes, stage_bytes;
+
+  HOST_DEVICE int bytes() const { return stages * stage_bytes; }
+};
+
+// What lies in shared memory after the stages.
+template <int N>
+struct Control {
+  Affine<N> affine;
+  uint64_t full[kMaxStages], empty[kMaxStages];
+};
+
+// A thread's place in the ring.
+class Ring {
+ public:
+  template <int N>
+  __device__ Ring(const Pipeline& pipeline, const char* stages, const Control<N>& control)
+      : pipeline_(pipeline), stages_(shared_address(stages)), barriers_(shared_address(control.full)) {}
+
+  __device__ Barrier full() const { return {barriers_ + 8 * stage_}; }
+  __device__ Barrier empty() const { return {barriers_ + 8 * (kMaxStages + stage_)}; }
+  __device__ uint32_t first_slab() const { return stages_ + stage_ * pipeline_.stage_bytes; }
+  __device__ uint32_t lap() const { return lap_; }
+  __device__ void advance() {
+    if (++stage_ == pipeline_.stages) stage_ = 0, lap_ ^= 1;
+  }
+
+ private:
+  const Pipeline& pipeline_;
+  uint32_t stages_, barriers_, stage_ = 0, lap_ = 0;
+};
+
+template <int N, int kWidth>
+__device__ void gather(const ConvArgs& args, const Tiling& tiling, const Pipeline& pipeline, Ring ring) {
+  using S = Slabs<kWidth>;
+  struct alignas(4 * S::kPasses) Rows {
+    int of[S::kPasses];
+  };
+  const Table& table = args.table;
+  const int row = threadIdx.x / S::kChunks, chunk = threadIdx.x % S::kChunks;
+  const int pitch_bytes = 2 * args.pitch, first_channel = tiling.column() * N + channel_of_column(row);
+  const char* weights =
+      static_cast<const char*>(args.weight.data) + int64_t{first_channel} * table.offsets * pitch_bytes;
+
+  Schedule schedule(table, tiling);
+  Step next;
+  Rows next_rows[max_groups(N)] = {};
+  const auto look_ahead = [&] {
+    next = schedule.next();
+    const int32_t* neighbors =
+        neighbors_at(table, next.offset, tiling.first_slot(next.tile) + S::slot_of(row));
+#pragma unroll
+    for (int group = 0; group < max_groups(N); ++group) {
+      if (table.neighbors && next.groups >> group & 1)
+        next_rows[group] = *reinterpret_cast<const Rows*>(neighbors + group * kTileSlots);
+    }
+  };
+
+  for (look_ahead(); next.tile >= 0;) {
+    const Step step = next;
+    Rows rows[max_groups(N)];
+    memcpy(rows, next_rows, sizeof rows);
+    if (!table.neighbors) {
+#pragma unroll
+      for (int i = 0; i < max_groups(N) * S::kPasses; ++i) {
+        const int group = i / S::kPasses, pass = i % S::kPasses;
+        rows[group].of[pass] =
+            own_row(table, tiling.first_slot(step.tile) + group * kTileSlots + S::slot_of(row) + pass);
+      }
+    }
+    look_ahead();  // before the copies, or these loads would queue behind them
+#pragma unroll 1
+    for (int done = 0; done < pitch_bytes; done += 2 * kWidth, ring.advance()) {
+      const int byte = done + 16 * chunk;
+      const uint32_t to = ring.first_slab() + swizzled<S::kRowBytes>(row, chunk);
+      const auto copy = [&](int rows_down, const char* from, bool exists) {
+#pragma unroll
+        for (int slab = 0; slab < S::kCount; ++slab) {
+          copy_or_zero(to + rows_down * S::kRowBytes + slab * pipeline.slab_bytes, from + slab * S::kRowBytes,
+                       exists && (S::kCount > 1 || byte < pitch_bytes));
+        }
+      };
+      ring.empty().await(ring.lap() ^ 1);
+#pragma unroll
+      for (int group = 0; group < max_groups(N); ++group) {
+        if (!(step.groups >> group & 1)) continue;
+#pragma unroll
+        for (int pass = 0; pass < S::kPasses; ++pass) {
+          const int input = rows[group].of[pass];
+          copy(N + group * kTileSlots + pass * S::kRowsAtOnce,
+               row_address(static_cast<const char*>(args.features) + byte, input, pitch_bytes), input >= 0);
+        }
+      }
+#pragma unroll
+      for (int column = 0; column < N; column += S::kRowsAtOnce) {
+        const int ahead = channel_of_column(column);
+        copy(column, row_address(weights + byte, ahead * table.offsets + step.offset, pitch_bytes),
+             first_channel + ahead < args.out_channels);
+      }
+      ring.full().arrive_after_copies();
+    }
+  }
+  commit_copies();
+  await_copies<0>();
+}
+
+template <typename T, int N, int kWidth>
+__device__ void multiply(const ConvArgs& args, const Tiling& tiling, const Pipeline& pipeline, Ring ring,
+                         Affine<N>& affine, int group) {
+  using S = Slabs<kWidth>;
+  const int lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane / 4,
+            first_channel = tiling.column() * N;
+  Schedule schedule(args.table, tiling);
+  affine.fill(args, first_channel, threadIdx.x - kWarpgroup, blockDim.x - kWarpgroup);
+  asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x - kWarpgroup) : "memory");
+
+  Step step = schedule.next();
+  for (int tile = tiling.first_tile(); tile >= 0; tile = tiling.tile_after(tile)) {
+    const uint32_t slot = tiling.first_slot(tile) + group * kTileSlots;
+    const int rows[2] = {output_row(args.table, slot + S::slot_of(row)),
+                         output_row(args.table, slot + S::slot_of(row + 8))};
+    Sums<N> sums{};
+    for (; step.tile == tile; step = schedule.next()) {
+#pragma unroll 1
+      for (int done = 0; done < args.pitch; done += kWidth, ring.advance()) {
+        ring.full().await(ring.lap());
+        if (step.groups >> group & 1) {
+          const uint64_t weights = describe_slab<S::kRowBytes>(ring.first_slab());
+          const uint64_t features =
+              describe_slab<S::kRowBytes>(ring.first_slab() + (N + group * kTileSlots) * S::kRowBytes);
+          show_copies_to_wgmma();
+          begin_products();
+#pragma unroll
+          for (int i = 0; i < kWidth / 8; i += 2) {
+            const uint32_t chunks = i / S::kChunks * (uint32_t(pipeline.slab_bytes) / 16) + i % S::kChunks;
+            wgmma<T>(sums.values, features + chunks, weights + chunks);
+          }
+          await_products(sums.values);
+        }
+        __syncwarp();
+        if (lane == 0) ring.empty().arrive();
+      }
+    }
+    sums.template store<T>(args, rows, first_channel, affine);
+  }
+}
+
+template <typename T, int N, int kWidth>
+__global__ void __maxnreg__(registers(N))
+    convolve(const __grid_constant__ ConvArgs args, const __grid_constant__ Tiling tiling,
+             const __grid_constant__ Pipeline pipeline) {
+  extern __shared__ __align__(1024) char stages[];
+  auto& control = *reinterpret_cast<Control<N>*>(stages + pipeline.bytes());
+  if (threadIdx.x < pipeline.stages) {
+    Barrier{shared_address(control.full + threadIdx.x)}.expect(kWarpgroup);
+    Barrier{shared_address(control.empty + threadIdx.x)}.expect(4 * tiling.groups);
+  }
+  __syncthreads();
+  await_predecessor();
+  const Ring ring(pipeline, stages, control);
+  // The shuffle shows the compiler that a warp stays together, which wgmma needs.
+  const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
+  if (warpgroup == 0) {
+    gather<N, kWidth>(args, tiling, pipeline, ring);
+  } else {
+    multiply<T, N, kWidth>(args, tiling, pipeline, ring, control.affine, warpgroup - 1);
+  }
+}
+
+struct Shape {
+  int n, groups, width, resident, waves;
+};
+
+Shape choose_shape(const ConvArgs& args, const Gpu& gpu) {
+  Shape best{};
+  float least = INFINITY;
+  for (const int n : {256, 128, 96, 64, 32}) {
+    for (int groups = max_groups(n); groups > 0; --groups) {
+      const Tiling tiling = Tiling::of(args, groups, n);
+      const float rounds = std::max(1.f, 0.4f + float(tiling.tiles) * tiling.columns / gpu.multiprocessors);
+      const float cost = rounds * std::max(45.f * groups + n + 30, groups * (0.5f * n + 16));
+      if (cost < least) least = cost, best = {n, groups};
+    }
+  }
+  best.width = round_up(args.pitch, 64) == round_up(args.pitch, 32) ? 64 : args.pitch % 96 == 0 ? 96 : 32;
+  best.resident = best.waves = 1;
+  return best;
+}
+
+template <typename T, int N, int kWidth>
+void run(const ConvArgs& args, const Shape& shape, const Launch& launch) {
+  const Gpu& gpu = gpu_of(launch);
+  const Tiling tiling = Tiling::of(args, shape.groups, N, gpu.multiprocessors * shape.resident * shape.waves);
+  const int rows = N + shape.groups * kTileSlots, stage_bytes = rows * 2 * kWidth;
+  const int room = gpu.shared_per_multiprocessor / shape.resident - 1024 - sizeof(Control<N>);
+  const Pipeline pipeline{std::min(kMaxStages, room / stage_bytes), rows * Slabs<kWidth>::kRowBytes,
+                          stage_bytes};
+  const Grid grid{dim3(tiling.blocks()), dim3((1 + shape.groups) * kWarpgroup),
+                  pipeline.bytes() + int{sizeof(Control<N>)}, true};
+  start(convolve<T, N, kWidth>, grid, launch, args, tiling, pipeline);
+}
+
+template <typename T, int N>
+void run(const ConvArgs& args, const Shape& shape, const Launch& launch) {
+  if (shape.width == 32) return run<T, N, 32>(args, shape, launch);
+  if (shape.width == 64) return run<T, N, 64>(args, shape, launch);
+  return run<T, N, 96>(args, shape, launch);
+}
+
+template <typename T>
+void run(const ConvArgs& args, const Shape& shape, const Launch& launch) {
+  if (shape.n == 32) return run<T, 32>(args, shape, launch);
+  if (shape.n == 64) return run<T, 64>(args, shape, launch);
+  if (shape.n == 96) return run<T, 96>(args, shape, launch);
+  if (shape.n == 128) return run<T, 128>(args, shape, launch);
+  return run<T, 256>(args, shape, launch);
+}
+
+}  // namespace
+
+void conv_with_wgmma(const ConvArgs& args, const Launch& launch) {
+  const Shape shape = choose_shape(args, gpu_of(launch));
+  args.dtype == DType::float16 ? run<half>(args, shape, launch) : run<bfloat16>(args, shape, launch);
+}
+
+}  // namespace sparsepool

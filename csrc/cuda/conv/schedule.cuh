@@ -1,0 +1,89 @@
+// Which tiles a block computes, and which offsets each of them needs.
+#pragma once
+
+#include <climits>
+
+#include "cuda/conv/copy.cuh"
+#include "cuda/launch.cuh"
+#include "interface/conv.h"
+
+namespace sparsepool {
+
+// A tile is `groups` times 64 slots. Its output channels are cut into columns, each for another block.
+struct Tiling {
+  int groups;
+  int tiles;
+  int columns;
+  int blocks_per_column;
+
+  static Tiling of(const ConvArgs& args, int groups, int column_width, int most_blocks = INT_MAX) {
+    const int tiles = ceil_div(args.table.slots, groups * kTileSlots),
+              columns = ceil_div(args.out_channels, column_width);
+    return {groups, tiles, columns, std::clamp(most_blocks / columns, 1, tiles)};
+  }
+  int blocks() const { return blocks_per_column * columns; }
+
+  __device__ int column() const { return blockIdx.x % columns; }
+  // Backwards, since the last tiles use the most offsets and should not be left to the end.
+  __device__ int first_tile() const { return tiles - 1 - blockIdx.x / columns; }
+  __device__ int tile_after(int tile) const { return tile - blocks_per_column; }
+  __device__ uint32_t first_slot(uint32_t tile) const { return tile * groups * kTileSlots; }
+};
+
+struct Step {
+  int tile;  // negative after the last step
+  int offset;
+  uint32_t groups;  // a bit for each of the tile's groups that uses the offset
+};
+
+// Walks a block's steps. Whole warps call it: lane g keeps the masks of group g, and reads one word ahead.
+class Schedule {
+ public:
+  __device__ Schedule(const Table& table, const Tiling& tiling)
+      : table_(table), tiling_(tiling), next_tile_(tiling.first_tile()) {
+    fetch();
+  }
+
+  __device__ Step next() {
+    while (!left_) {
+      if (next_tile_ < 0) return {-1, 0, 0};
+      tile_ = next_tile_, first_offset_ = next_offset_, mask_ = next_mask_;
+      if ((next_offset_ += 32) >= table_.offsets) next_offset_ = 0, next_tile_ = tiling_.tile_after(tile_);
+      fetch();
+      left_ = __reduce_or_sync(kAllLanes, mask_);
+    }
+    const int bit = __ffs(left_) - 1;
+    left_ &= left_ - 1;
+    return {tile_, first_offset_ + bit, __ballot_sync(kAllLanes, mask_ >> bit & 1)};
+  }
+
+ private:
+  __device__ void fetch() {
+    const uint32_t lane = threadIdx.x % 32, group = next_tile_ * tiling_.groups + lane;
+    const bool exists =
+        next_tile_ >= 0 && lane < tiling_.groups && group * kTileSlots < uint32_t(table_.slots);
+    const uint32_t* word =
+        table_.used + uint64_t{uint32_t(next_offset_) / 32} * (uint32_t(table_.pitch) / kTileSlots);
+    next_mask_ = load_or(exists && table_.used, word + group, exists);
+  }
+
+  const Table& table_;
+  const Tiling& tiling_;
+  int tile_ = 0, first_offset_ = 0, next_tile_, next_offset_ = 0;
+  uint32_t mask_ = 0, next_mask_, left_ = 0;
+};
+
+__device__ __forceinline__ const int32_t* neighbors_at(const Table& table, uint32_t offset, uint32_t slot) {
+  return table.neighbors + (uint64_t{offset} * uint32_t(table.pitch) + slot);
+}
+
+// What a table without `neighbors`, or without `rows`, stands for.
+__device__ __forceinline__ int own_row(const Table& table, uint32_t slot) {
+  return slot < uint32_t(table.slots) ? int(slot) : -1;
+}
+
+__device__ __forceinline__ int output_row(const Table& table, uint32_t slot) {
+  return load_or(table.rows && slot < uint32_t(table.slots), table.rows + slot, own_row(table, slot));
+}
+
+}  // namespace sparsepool

@@ -1,0 +1,283 @@
+// The weight gradient: for each offset, one long product over its pairs.
+//
+// The lists are cut into shares of about equal length. A block multiplies one share for one square of the
+// weight, and a second kernel adds the shares in a fixed order.
+#include "cuda/conv/copy.cuh"
+#include "cuda/conv/mma.cuh"
+#include "cuda/launch.cuh"
+
+namespace sparsepool {
+namespace {
+
+constexpr int kThreads = 128, kStages = 3;
+
+// Deals `count` shares to the offsets: one each, and the rest by the lengths of their lists, which the host
+// does not know.
+class Shares {
+ public:
+  __device__ Shares(const Pairs& pairs, int count)
+      : pairs_(pairs), length_(start_of(pairs.offsets) / (count - pairs.offsets + 1) + 1) {}
+
+  __device__ int64_t start_of(int offset) const {
+    return pairs_.starts ? pairs_.starts[offset] : offset * pairs_.rows;
+  }
+  __device__ int first_of(int offset) const { return start_of(offset) / length_ + offset; }
+
+  // For a whole block. A share that nobody got gives the number of offsets.
+  __device__ int offset_of(int share) const {
+    int passed = 0;
+    for (int first = 1; first <= pairs_.offsets; first += kThreads) {
+      const int offset = first + threadIdx.x;
+      passed += __syncthreads_count(offset <= pairs_.offsets && first_of(offset) <= share);
+    }
+    return passed;
+  }
+
+ private:
+  const Pairs& pairs_;
+  int64_t length_;
+};
+
+// The rows of some pairs, for a square of kSide by kSide channels. The padding spreads them over the banks.
+template <typename T, int kSide>
+struct Stage {
+  static constexpr int kPairs = (kSide > 64 ? 64 : 8192 / kSide) / sizeof(T);
+  T grad[kPairs][kSide + 8], features[kPairs][kSide + 8];
+};
+static_assert(kStages * sizeof(Stage<float, 32>) <= kSharedOnEveryGpu);
+
+// A warp's quarter of the square, in the order of the tensor cores' registers.
+template <int kSide>
+struct Quarter {
+  static constexpr int kRows = kSide / 32, kColumns = kSide / 16;  // in pieces of 16 outputs by 8 inputs
+
+  float sums[kRows][kColumns][4] = {};
+  int first_out = threadIdx.x / 64 * (kSide / 2), first_in = threadIdx.x / 32 % 2 * (kSide / 2);
+
+  template <typename T>
+  __device__ __forceinline__ void add(Math<T, true>, const Stage<T, kSide>& stage) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int pair = 0; pair < stage.kPairs; pair += 32 / sizeof(T)) {
+      uint32_t a[kRows][4], b[4];
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if constexpr (sizeof(T) == 2) {
+          load_transposed(
+              a[i], shared_address(
+                        &stage.grad[pair + lane / 16 * 8 + lane % 8][first_out + 16 * i + lane / 8 % 2 * 8]));
+        } else {
+          for (int r = 0; r < 4; ++r)
+            a[i][r] = __float_as_uint(
+                stage.grad[pair + r / 2 * 4 + lane % 4][first_out + 16 * i + r % 2 * 8 + lane / 4]);
+        }
+        round_operands<T>(a[i]);
+      }
+#pragma unroll
+      for (int j = 0; j < kColumns; j += 2) {
+        if constexpr (sizeof(T) == 2) {
+          load_transposed(
+              b, shared_address(&stage.features[pair + lane % 16][first_in + 8 * j + lane / 16 * 8]));
+        } else {
+          for (int r = 0; r < 4; ++r)
+            b[r] = __float_as_uint(
+                stage.features[pair + r % 2 * 4 + lane % 4][first_in + 8 * (j + r / 2) + lane / 4]);
+        }
+        round_operands<T>(b);
+#pragma unroll
+        for (int i = 0; i < kRows; ++i)
+          mma<T>(sums[i][j], a[i], b[0], b[1]), mma<T>(sums[i][j + 1], a[i], b[2], b[3]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void add(Math<float, false>, const Stage<float, kSide>& stage) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll 4
+    for (int pair = 0; pair < stage.kPairs; ++pair) {
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) {
+        const auto b = Pack<float, 2>::load(&stage.features[pair][first_in + 8 * j + lane % 4 * 2]);
+#pragma unroll
+        for (int i = 0; i < 2 * kRows; ++i) {
+          const float a = stage.grad[pair][first_out + 8 * i + lane / 4];
+          for (int k = 0; k < 2; ++k) sums[i / 2][j][i % 2 * 2 + k] += a * b[k];
+        }
+      }
+    }
+  }
+
+  // Into a matrix of which `outs` by `ins` lie within the square.
+  __device__ __forceinline__ void store(float* square, int pitch, int outs, int ins) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < 2 * kRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) {
+        const int out = first_out + 8 * i + lane / 4, in = first_in + 8 * j + lane % 4 * 2;
+        const float* two = sums[i / 2][j] + i % 2 * 2;
+        if (out < outs && in < ins)
+          *reinterpret_cast<float2*>(square + int64_t{out} * pitch + in) = {two[0], two[1]};
+      }
+    }
+  }
+};
+
+// One operand's rows: which they are, read a stage ahead, and their copies.
+template <typename T, int kSide>
+class Operand {
+ public:
+  __device__ Operand(const void* matrix, int pitch, int first_channel, const int32_t* list)
+      : from_(static_cast<const T*>(matrix) + first_channel + own_channel()),
+        list_(list),
+        pitch_(pitch),
+        room_(pitch - first_channel - own_channel()) {}
+
+  __device__ __forceinline__ void look_ahead(int64_t first, int64_t end) {
+    memcpy(rows_, next_rows_, sizeof rows_);
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const int64_t pair = first + threadIdx.x / kLanes + i * kRowsAtOnce;
+      next_rows_[i] = load_or(list_ && pair < end, list_ + pair, pair < end ? pair : -1);
+    }
+  }
+
+  // Channels past the end stay unwritten: they reach only sums that are not stored.
+  __device__ __forceinline__ void copy(T (*to)[kSide + 8]) const {
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const uint32_t row = shared_address(&to[threadIdx.x / kLanes + i * kRowsAtOnce][own_channel()]);
+#pragma unroll
+      for (int ahead = 0; ahead < kSide; ahead += kLanes * kChunk) {
+        if (ahead < room_)
+          copy_or_zero(row + ahead * sizeof(T), from_ + int64_t{rows_[i]} * pitch_ + ahead, rows_[i] >= 0);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kChunk = 16 / sizeof(T), kLanes = kSide / kChunk % 8 ? 4 : 8;
+  static constexpr int kRowsAtOnce = kThreads / kLanes, kPasses = Stage<T, kSide>::kPairs / kRowsAtOnce;
+
+  __device__ static int own_channel() { return threadIdx.x % kLanes * kChunk; }
+
+  const T* from_;
+  const int32_t* list_;
+  int pitch_, room_, rows_[kPasses], next_rows_[kPasses] = {};
+};
+
+constexpr int resident_blocks(int side) { return side > 96 ? 2 : 3; }
+
+// The grid is squares by shares. The workspace is [shares, out_channels, pitch].
+template <typename M, int kSide>
+__global__ void __launch_bounds__(kThreads, resident_blocks(kSide))
+    multiply_shares(const __grid_constant__ ConvWeightGradArgs args) {
+  using T = typename M::T;
+  constexpr int kPairs = Stage<T, kSide>::kPairs;
+  extern __shared__ __align__(128) char memory[];
+  auto* stages = reinterpret_cast<Stage<T, kSide>*>(memory);
+  await_predecessor();
+  const Shares shares(args.pairs, gridDim.y);
+  const int offset = shares.offset_of(blockIdx.y);
+  if (offset == args.pairs.offsets) return;
+
+  // An offset's shares take turns along its list. All blocks then move through space at one pace, and the
+  // rows that one has fetched are still in the cache for the others.
+  const int first_share = shares.first_of(offset),
+            stride = (shares.first_of(offset + 1) - first_share) * kPairs;
+  const int64_t first = shares.start_of(offset) + (blockIdx.y - first_share) * kPairs,
+                end = shares.start_of(offset + 1);
+  const int columns = ceil_div(args.pitch, kSide);
+  const int first_out = blockIdx.x / columns * kSide, first_in = blockIdx.x % columns * kSide;
+  Operand<T, kSide> grad(args.grad, args.grad_pitch, first_out, args.pairs.outputs);
+  Operand<T, kSide> features(args.features, args.pitch, first_in, args.pairs.inputs);
+
+  int64_t next = first;
+  const auto fill = [&](Stage<T, kSide>& stage) {
+    grad.look_ahead(next + stride, end), features.look_ahead(next + stride, end);
+    if (next < end) grad.copy(stage.grad), features.copy(stage.features);
+    commit_copies();
+    next += stride;
+  };
+  grad.look_ahead(first, end), features.look_ahead(first, end);
+  for (int i = 0; i < kStages - 1; ++i) fill(stages[i]);
+
+  Quarter<kSide> quarter;
+  const int outs = args.out_channels - first_out, ins = args.pitch - first_in;
+  for (int stage = 0; next - (kStages - 1) * int64_t{stride} < end; stage = (stage + 1) % kStages) {
+    await_copies<kStages - 2>();
+    __syncthreads();
+    fill(stages[(stage + kStages - 1) % kStages]);
+    if (quarter.first_out < outs && quarter.first_in < ins) quarter.add(M{}, stages[stage]);
+  }
+  float* matrix = static_cast<float*>(args.workspace) + int64_t{blockIdx.y} * args.out_channels * args.pitch;
+  quarter.store(matrix + int64_t{first_out} * args.pitch + first_in, args.pitch, outs, ins);
+}
+
+constexpr int kAdders = 256;
+
+// A thread adds four values of one offset's matrix. If the shares are many, several threads take turns.
+__global__ void add_shares(const __grid_constant__ ConvWeightGradArgs args, int count) {
+  __shared__ Pack<float, 4> partials[kAdders];
+  const int offset = blockIdx.y;
+  const int64_t element = 4 * thread_index(), size = int64_t{args.out_channels} * args.pitch;
+  await_predecessor();
+  const Shares shares(args.pairs, count);
+  const int end = element < size ? shares.first_of(offset + 1) : 0;
+  float sums[4] = {};
+#pragma unroll 4
+  for (int share = shares.first_of(offset) + threadIdx.y; share < end; share += blockDim.y) {
+    const auto part =
+        Pack<float, 4>::load(static_cast<const float*>(args.workspace) + share * size + element);
+    for (int i = 0; i < 4; ++i) sums[i] += part[i];
+  }
+  partials[threadIdx.y * blockDim.x + threadIdx.x] = Pack<float, 4>::of(sums);
+  __syncthreads();
+  if (threadIdx.y > 0 || element >= size) return;
+  for (int turn = 1; turn < blockDim.y; ++turn) {
+    for (int i = 0; i < 4; ++i) sums[i] += partials[turn * blockDim.x + threadIdx.x][i];
+  }
+  const int64_t out = element / args.pitch, in = element % args.pitch;
+  for (int i = 0; i < 4 && in + i < args.in_channels; ++i) {
+    write(args.weight_grad, (out * args.pairs.offsets + offset) * args.in_channels + in + i, sums[i]);
+  }
+}
+
+struct Plan {
+  int side, squares, shares;
+};
+
+Plan make_plan(const ConvWeightGradArgs& args, const Launch& launch) {
+  const int side = std::max(tile_width_for(args.out_channels), tile_width_for(args.pitch));
+  const int squares = ceil_div(args.out_channels, side) * ceil_div(args.pitch, side),
+            offsets = args.pairs.offsets;
+  // Enough blocks to fill the GPU once, but none with so few pairs that storing its sums takes longer.
+  const int filling = std::max(resident_blocks(side) * gpu_of(launch).multiprocessors / squares - offsets,
+                               std::min(2 * offsets, 1024));
+  return {side, squares,
+          offsets + static_cast<int>(std::min<int64_t>(filling, args.pairs.rows * offsets / 1024))};
+}
+
+}  // namespace
+
+int64_t conv_weight_grad_workspace(const ConvWeightGradArgs& args, const Launch& launch) {
+  return int64_t{sizeof(float)} * make_plan(args, launch).shares * args.out_channels * args.pitch;
+}
+
+void conv_weight_grad(const ConvWeightGradArgs& args, const Launch& launch) {
+  const Plan plan = make_plan(args, launch);
+  with_math(args.dtype, args.instructions, [&](auto math) {
+    with_tile_width(plan.side, [&](auto side) {
+      using M = decltype(math);
+      constexpr int kSide = decltype(side)::value;
+      const Grid grid{dim3(plan.squares, plan.shares), kThreads,
+                      kStages * sizeof(Stage<typename M::T, kSide>), true};
+      start(multiply_shares<M, kSide>, grid, launch, args);
+    });
+  });
+  const int turns = plan.shares >= 8 * args.pairs.offsets ? 8 : 1, across = kAdders / turns;
+  const dim3 blocks(ceil_div(int64_t{args.out_channels} * args.pitch / 4, across), args.pairs.offsets);
+  start(add_shares, {blocks, dim3(across, turns), 0, true}, launch, args, plan.shares);
+}
+
+}  // namespace sparsepool
