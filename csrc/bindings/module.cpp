@@ -3,6 +3,7 @@
 #include "interface/active_pooling.h"
 #include "interface/batch_norm.h"
 #include "interface/conv.h"
+#include "interface/depthwise.h"
 #include "interface/device.h"
 #include "interface/focal_loss.h"
 #include "interface/local_response_norm.h"
@@ -55,6 +56,8 @@ PYBIND11_MODULE(SPARSEPOOL_MODULE, module) {
   BIND(conv);
   BIND(conv_weight_grad_workspace);
   BIND(conv_weight_grad);
+  BIND(depthwise);
+  BIND(depthwise_weight_grad);
   BIND(pooling);
   BIND(pooling_grad);
 #ifdef SPARSEPOOL_GPUS

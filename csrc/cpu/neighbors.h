@@ -14,27 +14,46 @@ struct Link {
   int64_t row;
 };
 
-// Calls reduce(row, links, values) for each output row, with its links by ascending offset and `values` all
-// 0. What that leaves in `values` becomes the row of `out`.
+// A slot's neighbours, by ascending offset.
+class Links {
+ public:
+  explicit Links(const Table& table) : table_(table), links_(table.offsets) {}
+
+  // Whether a neighbour is there cannot be predicted, so the list is made without a branch.
+  const Links& of(int64_t slot) {
+    int count = 0;
+    for (int offset = 0; offset < table_.offsets; ++offset) {
+      const int32_t row = neighbor_of(table_, offset, slot);
+      links_[count] = {offset, row};
+      count += row >= 0;
+    }
+    count_ = count;
+    return *this;
+  }
+
+  int size() const { return count_; }
+  const Link* begin() const { return links_.data(); }
+  const Link* end() const { return begin() + count_; }
+
+ private:
+  const Table table_;
+  std::vector<Link> links_;
+  int count_ = 0;
+};
+
+// Calls reduce(row, links, values) for each output row, with `values` all 0. What that leaves in `values`
+// becomes the row of `out`.
 template <typename T, typename Reduce>
 void reduce_neighbors(const Table& table, int channels, T* out, const Launch& launch, Reduce&& reduce) {
   constexpr int kPieceSlots = 512;
-  parallel_for(table.slots, kPieceSlots, launch, [&, channels](int64_t begin, int64_t end) {
+  parallel_for(table.slots, kPieceSlots, launch, [&](int64_t begin, int64_t end) {
     std::vector<float> values(channels);
-    std::vector<Link> links;
+    Links links(table);
     for (int64_t slot = begin; slot < end; ++slot) {
-      // Whether a neighbour is there cannot be predicted, so the list is made without a branch.
-      links.resize(table.offsets);
-      int count = 0;
-      for (int offset = 0; offset < table.offsets; ++offset) {
-        links[count] = {offset, neighbor_of(table, offset, slot)};
-        count += links[count].row >= 0;
-      }
-      links.resize(count);
-      std::fill(values.begin(), values.end(), 0.f);
       const int64_t row = row_of(table, slot);
-      reduce(row, links, values.data());
-      std::copy(values.begin(), values.end(), out + row * channels);
+      std::fill_n(values.data(), channels, 0.f);
+      reduce(row, links.of(slot), values.data());
+      std::copy_n(values.data(), channels, out + row * channels);
     }
   });
 }

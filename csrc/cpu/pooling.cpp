@@ -8,8 +8,6 @@
 namespace sparsepool {
 namespace {
 
-using Links = std::vector<Link>;
-
 template <typename T>
 void sum(const PoolingArgs& args, int64_t row, const Links& links, float* sums) {
   const int channels = args.channels, count = links.size();
@@ -26,8 +24,8 @@ template <typename T>
 void max(const PoolingArgs& args, int64_t row, const Links& links, float* best) {
   const int channels = args.channels;
   int16_t* winners = args.winners ? args.winners + row * channels : nullptr;
-  if (winners) std::fill_n(winners, channels, links.empty() ? -1 : links[0].offset);
-  if (!links.empty()) std::fill_n(best, channels, -INFINITY);
+  if (winners) std::fill_n(winners, channels, links.size() ? links.begin()->offset : -1);
+  if (links.size()) std::fill_n(best, channels, -INFINITY);
   for (const Link& link : links) {
     const T* from = static_cast<const T*>(args.features) + link.row * channels;
     const int16_t offset = link.offset;

@@ -16,97 +16,157 @@ namespace sparsepool {
 
 constexpr int kNeighborThreads = 256;
 
-// Most of a table is empty. So a block first reads its part once, coalesced, into a bit for each entry, and
-// its threads then visit the set bits alone.
-__device__ __forceinline__ void mark_neighbors(const Table& table, int64_t first, int slots,
-                                               uint32_t* masks) {
-  const int bytes = ceil_div(table.offsets, 32) * 4;
-  for (int item = threadIdx.x; item < bytes * slots; item += kNeighborThreads) {
-    const int byte = item / slots, slot = item % slots;
-    int32_t rows[8];
+struct alignas(8) Link {
+  int32_t row;
+  int offset;
+};
+
+// A block's slots, a multiple of 4, and how many offsets of each its shared memory can list at a time.
+struct Listing {
+  int slots, offsets;
+};
+
+// Most of a table is empty, so a block first lists what its slots have under the offsets from `begin` on.
+// A warp takes four slots at a time, with a lane for each offset.
+__device__ __forceinline__ void list_links(const Table& table, Listing listing, int begin, Link* lists,
+                                           int* counts) {
+  const int lane = threadIdx.x % 32, end = min(begin + listing.offsets, table.offsets);
+  const int64_t first = int64_t{blockIdx.x} * listing.slots;
+  for (int slot = threadIdx.x / 32 * 4; slot < listing.slots && first + slot < table.slots;
+       slot += kNeighborThreads / 32 * 4) {
+    int found[4] = {};
+    for (int offset = begin + lane; offset - lane < end; offset += 32) {
+      Pack<int32_t, 4> rows{-1, -1, -1, -1};
+      if (offset < end && table.neighbors) rows = rows.load(table.neighbors + offset * table.pitch + first + slot);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      rows[i] = byte * 8 + i < table.offsets ? neighbor_of(table, byte * 8 + i, first + slot) : -1;
+      for (int i = 0; i < 4; ++i) {
+        const int32_t row = table.neighbors || offset > 0 ? rows.values[i] : first + slot + i;
+        const uint32_t present = __ballot_sync(kAllLanes, row >= 0);
+        const int place = found[i] + __popc(present & ((1u << lane) - 1));
+        if (row >= 0) lists[(slot + i) * listing.offsets + place] = {row, offset};
+        found[i] += __popc(present);
+      }
     }
-    uint32_t bits = 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) bits |= (rows[i] >= 0) << i;
-    reinterpret_cast<uint8_t*>(masks + byte / 4 * slots + slot)[byte % 4] = bits;
+    for (int i = 0; i < 4; ++i) {
+      if (lane == i) counts[slot + i] = found[i];
+    }
   }
-  __syncthreads();
+}
+
+// Loads several neighbours before it uses any, so that it waits for memory only once for them.
+template <typename Reducer>
+__device__ __forceinline__ void reduce_list(Reducer& reducer, const Link* list, int count) {
+  using Loaded = typename Reducer::Loaded;
+  constexpr int kInFlight = sizeof(Loaded) <= 16 ? 6 : 3;
+  for (; count > 0; count -= kInFlight, list += kInFlight) {
+    Loaded loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (i < count) loaded[i] = reducer.load(list[i].row);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (i < count) reducer.add(loaded[i], list[i].offset);
+    }
+  }
 }
 
 template <typename Reducer, int kWidth, typename Args>
 __global__ void __launch_bounds__(kNeighborThreads, 4)
-    reduce_neighbors_of_block(const __grid_constant__ Args args, int block_slots) {
-  constexpr int kInFlight = 4;         // neighbours that are loaded before any is used
-  extern __shared__ uint32_t masks[];  // [ceil(offsets / 32), slots]
+    reduce_block(const __grid_constant__ Args args, Listing listing) {
+  extern __shared__ Link lists[];  // [slots, offsets], then the length of each
+  int* counts = reinterpret_cast<int*>(lists + listing.slots * listing.offsets);
   const Table& table = args.table;
-  const int64_t first = int64_t{blockIdx.x} * block_slots;
-  const int slots = min(int64_t{block_slots}, table.slots - first);
+  const int64_t first = int64_t{blockIdx.x} * listing.slots;
   const unsigned packs = args.channels / kWidth;
-  mark_neighbors(table, first, slots, masks);
+  const unsigned items = min(int64_t{listing.slots}, table.slots - first) * packs;
 
-  for (unsigned item = threadIdx.x; item < slots * packs; item += kNeighborThreads) {
-    const int slot = item / packs, row = row_of(table, first + slot);
+  for (unsigned item = threadIdx.x; item - threadIdx.x < items; item += kNeighborThreads) {
+    const int slot = item / packs;
+    const int row = item < items ? row_of(table, first + slot) : -1;
     Reducer reducer(args, item % packs * kWidth);
-    for (int word = 0; word * 32 < table.offsets; ++word) {
-      for (uint32_t mask = masks[word * slots + slot]; mask;) {
-        // Places past the last neighbour load the first again, since branches would take the loads in turn.
-        const int count = __popc(mask);
-        int offsets[kInFlight], rows[kInFlight];
-        typename Reducer::Loaded loaded[kInFlight];
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i, mask &= mask - 1) {
-          offsets[i] = i == 0 || mask ? word * 32 + __ffs(mask) - 1 : offsets[0];
-          rows[i] = neighbor_of(table, offsets[i], first + slot);
-        }
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) loaded[i] = reducer.load(rows[i]);
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          if (i < count) reducer.add(loaded[i], offsets[i]);
-        }
+    for (int begin = 0; begin < table.offsets; begin += listing.offsets) {
+      if (item == threadIdx.x || listing.offsets < table.offsets) {
+        __syncthreads();
+        list_links(table, listing, begin, lists, counts);
+        __syncthreads();
       }
+      if (item < items) reduce_list(reducer, lists + slot * listing.offsets, counts[slot]);
     }
-    reducer.finish(row);
+    if (item < items) reducer.finish(row);
   }
+}
+
+// Three packs a thread repay the wait for the table. If their lists would not fit, a thread has one pack, and
+// the offsets come in turns.
+inline Listing listing_for(int offsets, int packs) {
+  constexpr int kMostLinks = 3584;
+  const auto slots_for = [&](int packs_each) { return std::max(packs_each * kNeighborThreads / packs / 4, 1) * 4; };
+  if (slots_for(3) * offsets <= kMostLinks) return {slots_for(3), offsets};
+  return {slots_for(1), std::min(offsets, kMostLinks / slots_for(1))};
 }
 
 // `args` has `features`, `dtype`, `channels`, `table` and `out`. Whatever else a Reducer reads in packs must
 // be aligned.
 template <template <typename, int> class Reducer, typename Args>
 void reduce_neighbors(const Args& args, const Launch& launch) {
-  if (args.channels == 0) return;
   with_packs(args.dtype, args.channels, aligned_to_16(args.features, args.out), [&](auto zero, auto width) {
     constexpr int kWidth = decltype(width)::value;
-    // A few packs a thread repay the wait for the table, which is still in the first-level cache for them.
-    constexpr int kBlockPacks = 3 * kNeighborThreads, kMostWords = 8192;
-    const int words = ceil_div(args.table.offsets, 32);
-    const int slots =
-        std::min(round_up(ceil_div(kBlockPacks, args.channels / kWidth), 8), kMostWords / words);
-    const Grid grid{dim3(ceil_div(args.table.slots, slots)), kNeighborThreads, 4 * words * slots};
-    start(reduce_neighbors_of_block<Reducer<decltype(zero), kWidth>, kWidth, Args>, grid, launch, args,
-          slots);
+    const Listing listing = listing_for(args.table.offsets, args.channels / kWidth);
+    const int shared_bytes = listing.slots * (listing.offsets * sizeof(Link) + sizeof(int));
+    const Grid grid{dim3(ceil_div(args.table.slots, listing.slots)), kNeighborThreads, shared_bytes};
+    start(reduce_block<Reducer<decltype(zero), kWidth>, kWidth, Args>, grid, launch, args, listing);
   });
 }
+
+// A pack as it lay in memory. The compiler would give each 16-bit value of a waiting Pack its own register.
+template <typename T, int N>
+struct alignas(Pack<T, N>) Bits {
+  using Word = std::conditional_t<sizeof(T) * N < 4, uint16_t, uint32_t>;
+  Word words[sizeof(T) * N / sizeof(Word)];
+
+  __device__ T at(int i) const {
+    T value;
+    memcpy(&value, reinterpret_cast<const char*>(words) + i * sizeof(T), sizeof(T));
+    return value;
+  }
+  __device__ float operator[](int i) const { return at(i); }
+};
+
+// One pack of each row of a matrix. Counting in bytes makes an address one instruction, and these loops have
+// few others.
+template <typename T, int N>
+class Column {
+ public:
+  __device__ Column(const void* matrix, unsigned channels, unsigned channel)
+      : top_(static_cast<char*>(const_cast<void*>(matrix)) + channel * sizeof(T)), pitch_(channels * sizeof(T)) {}
+
+  __device__ Bits<T, N> operator[](int row) const { return *reinterpret_cast<const Bits<T, N>*>(at(row)); }
+  __device__ void store(int row, const Pack<T, N>& pack) const { pack.store(reinterpret_cast<T*>(at(row))); }
+
+ private:
+  __device__ char* at(unsigned row) const { return top_ + uint64_t{row} * pitch_; }
+
+  char* top_;
+  unsigned pitch_;
+};
 
 // What every Reducer has: its place in the rows, and a float for each of its channels.
 template <typename T, int N, typename Args>
 struct Reduction {
-  using Values = Pack<T, N>;
-
   const Args& args;
   const int channel;
   float values[N] = {};
 
   __device__ Reduction(const Args& args, int channel) : args(args), channel(channel) {}
 
-  __device__ int64_t at(int row) const { return int64_t{row} * args.channels + channel; }
-  __device__ Values features(int row) const {
-    return Values::load(static_cast<const T*>(args.features) + at(row));
+  template <typename U = T>
+  __device__ Column<U, N> column(const void* matrix) const {
+    return Column<U, N>(matrix, args.channels, channel);
   }
-  __device__ void store(int row) const { Values::of(values).store(static_cast<T*>(args.out) + at(row)); }
+  __device__ Bits<T, N> features(int row) const { return column(args.features)[row]; }
+  __device__ void store(int row) const { column(args.out).store(row, Pack<T, N>::of(values)); }
 };
 
 }  // namespace sparsepool

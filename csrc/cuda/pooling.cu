@@ -8,7 +8,7 @@ namespace {
 template <typename T, int N>
 struct WindowSum : Reduction<T, N, PoolingArgs> {
   using Reduction<T, N, PoolingArgs>::Reduction;
-  using Loaded = Pack<T, N>;
+  using Loaded = Bits<T, N>;
   int count = 0;
 
   __device__ Loaded load(int row) const { return this->features(row); }
@@ -30,7 +30,7 @@ struct WindowSum : Reduction<T, N, PoolingArgs> {
 template <typename T, int N>
 struct WindowMax : Reduction<T, N, PoolingArgs> {
   using Reduction<T, N, PoolingArgs>::Reduction;
-  using Loaded = Pack<T, N>;
+  using Loaded = Bits<T, N>;
   Pack<int16_t, N> winners{};
   bool empty = true;
 
@@ -44,7 +44,7 @@ struct WindowMax : Reduction<T, N, PoolingArgs> {
   }
 
   __device__ void finish(int row) const {
-    if (this->args.winners) winners.store(this->args.winners + this->at(row));
+    if (this->args.winners) this->template column<int16_t>(this->args.winners).store(row, winners);
     this->store(row);
   }
 };
@@ -53,7 +53,7 @@ template <typename T, int N>
 struct MeanShares : Reduction<T, N, PoolingArgs> {
   using Reduction<T, N, PoolingArgs>::Reduction;
   struct Loaded {
-    Pack<T, N> grad;
+    Bits<T, N> grad;
     int count;
   };
 
@@ -71,16 +71,16 @@ template <typename T, int N>
 struct MaxShares : Reduction<T, N, PoolingArgs> {
   using Reduction<T, N, PoolingArgs>::Reduction;
   struct Loaded {
-    Pack<T, N> grad;
-    Pack<int16_t, N> winners;
+    Bits<T, N> grad;
+    Bits<int16_t, N> winners;
   };
 
   __device__ Loaded load(int row) const {
-    return {this->features(row), Pack<int16_t, N>::load(this->args.winners + this->at(row))};
+    return {this->features(row), this->template column<int16_t>(this->args.winners)[row]};
   }
 
   __device__ void add(const Loaded& window, int offset) {
-    for (int i = 0; i < N; ++i) this->values[i] += window.winners.values[i] == offset ? window.grad[i] : 0.f;
+    for (int i = 0; i < N; ++i) this->values[i] += window.winners.at(i) == offset ? window.grad[i] : 0.f;
   }
 
   __device__ void finish(int row) const { this->store(row); }

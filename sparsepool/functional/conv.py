@@ -13,6 +13,7 @@ from sparsepool.functional import routes
 from sparsepool.functional.batch_norm import NormState, Settings, check_norm, norm_backward, norm_forward
 from sparsepool.functional.checks import check_device, check_floats, check_integer, check_vector
 from sparsepool.functional.graph import graph_is_retained
+from sparsepool.functional.groups import bundles, depthwise
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import conv as kernels
 from sparsepool.kernels.backends import KERNEL_DTYPES
@@ -126,9 +127,11 @@ def convolve_groups(
     if groups == 1:
         return convolve(features, weight, bias, route)
     bias = check_vector("bias", bias, weight.shape[0], features)
-    biases = [None] * groups if bias is None else bias.chunk(groups)
-    parts = zip(features.chunk(groups, dim=1), weight.chunk(groups), biases, strict=True)
-    out = torch.cat([convolve(*part, route).features for part in parts], dim=1)
+    if weight.shape[-1] == 1:
+        out = depthwise(features, weight, bias, route)
+    else:
+        parts = [convolve(*bundle, route).features for bundle in bundles(features, weight, bias, groups)]
+        out = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
     return on_sites(out, route.sites, route.steps)
 
 
