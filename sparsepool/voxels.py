@@ -15,6 +15,7 @@ from sparsepool.kernels.active_pooling import Groups
 from sparsepool.kernels.tables import Box
 from sparsepool.rules.arrays import as_integers, as_tensor
 from sparsepool.rules.geometry import INT32, MAX_DIMS, check_box
+from sparsepool.rules.pooling import distinct_sites
 from sparsepool.rules.site_list import SiteList
 from sparsepool.rules.sites import Sites, make_sites
 from sparsepool.tensor import SparseTensor, on_sites
@@ -157,22 +158,6 @@ def _checked_box(columns: Tensor, points: Tensor) -> Box:
     box = Box.between(map(int, low), map(int, high))
     check_box("the batch indices and the cells points / voxel_size", box)
     return box
-
-
-def distinct_sites(repeating: Sites) -> tuple[Sites, Groups]:
-    """The distinct sites, sorted, and the rows on each, ascending. Counting them is a host read."""
-    coords, order = repeating.list.sorted()
-    rows = len(coords)
-    order = coords.new_empty(0) if order is None else order
-    is_start = coords.new_ones(rows + 1, dtype=torch.bool)
-    is_start[1:-1] = (coords[1:] != coords[:-1]).any(1)
-    owners = torch.empty_like(order)
-    owners[order] = is_start[:-1].cumsum(0, dtype=torch.int32) - 1
-    starts = is_start.nonzero()[:, 0].int()
-    distinct = SiteList(
-        coords.index_select(0, starts[:-1]), in_order=True, box=repeating.list.box() if rows else None
-    )
-    return Sites(distinct, repeating.spatial_shape, repeating.batch_size), Groups(order, starts, owners)
 
 
 def _merged(features: Tensor, groups: Groups, reduce: str) -> Tensor:

@@ -80,7 +80,8 @@ __global__ void __launch_bounds__(kThreads, 4) sum_part(const DepthwiseWeightGra
 
   float sums[N] = {};
   const int64_t step = int64_t{args.parts} * kDepthwisePiece;
-  for (int64_t first = int64_t{result / table.offsets} * kDepthwisePiece; first < table.slots; first += step) {
+  for (int64_t first = int64_t{result / table.offsets} * kDepthwisePiece; first < table.slots;
+       first += step) {
     const int count = list_piece(table, offset, first, pairs);
     for (int next = team; works && next < count; next += kInFlight * teams) {
       Bits<T, N> inputs[kInFlight], grads[kInFlight];
@@ -103,13 +104,16 @@ __global__ void __launch_bounds__(kThreads, 4) sum_part(const DepthwiseWeightGra
   __syncthreads();
   if (threadIdx.x >= packs * N || first_channel + threadIdx.x >= args.channels) return;
   float total = 0;
-  for (int other = 0; other < teams; ++other) total += team_sums[other * packs + threadIdx.x / N][threadIdx.x % N];
+  for (int other = 0; other < teams; ++other)
+    total += team_sums[other * packs + threadIdx.x / N][threadIdx.x % N];
   args.partials[int64_t{result} * args.channels + first_channel + threadIdx.x] = total;
 }
 
 }  // namespace
 
-void depthwise(const DepthwiseArgs& args, const Launch& launch) { reduce_neighbors<WeightedSum>(args, launch); }
+void depthwise(const DepthwiseArgs& args, const Launch& launch) {
+  reduce_neighbors<WeightedSum>(args, launch);
+}
 
 void depthwise_weight_grad(const DepthwiseWeightGradArgs& args, const Launch& launch) {
   with_packs(args.dtype, args.channels, aligned_to_16(args.features, args.grad), [&](auto zero, auto width) {

@@ -37,7 +37,8 @@ __device__ __forceinline__ void list_links(const Table& table, Listing listing, 
     int found[4] = {};
     for (int offset = begin + lane; offset - lane < end; offset += 32) {
       Pack<int32_t, 4> rows{-1, -1, -1, -1};
-      if (offset < end && table.neighbors) rows = rows.load(table.neighbors + offset * table.pitch + first + slot);
+      if (offset < end && table.neighbors)
+        rows = rows.load(table.neighbors + offset * table.pitch + first + slot);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int32_t row = table.neighbors || offset > 0 ? rows.values[i] : first + slot + i;
@@ -102,7 +103,9 @@ __global__ void __launch_bounds__(kNeighborThreads, 4)
 // the offsets come in turns.
 inline Listing listing_for(int offsets, int packs) {
   constexpr int kMostLinks = 3584;
-  const auto slots_for = [&](int packs_each) { return std::max(packs_each * kNeighborThreads / packs / 4, 1) * 4; };
+  const auto slots_for = [&](int packs_each) {
+    return std::max(packs_each * kNeighborThreads / packs / 4, 1) * 4;
+  };
   if (slots_for(3) * offsets <= kMostLinks) return {slots_for(3), offsets};
   return {slots_for(1), std::min(offsets, kMostLinks / slots_for(1))};
 }
@@ -123,7 +126,7 @@ void reduce_neighbors(const Args& args, const Launch& launch) {
 // A pack as it lay in memory. The compiler would give each 16-bit value of a waiting Pack its own register.
 template <typename T, int N>
 struct alignas(Pack<T, N>) Bits {
-  using Word = std::conditional_t<sizeof(T) * N < 4, uint16_t, uint32_t>;
+  using Word = std::conditional_t < sizeof(T) * N<4, uint16_t, uint32_t>;
   Word words[sizeof(T) * N / sizeof(Word)];
 
   __device__ T at(int i) const {
@@ -140,7 +143,8 @@ template <typename T, int N>
 class Column {
  public:
   __device__ Column(const void* matrix, unsigned channels, unsigned channel)
-      : top_(static_cast<char*>(const_cast<void*>(matrix)) + channel * sizeof(T)), pitch_(channels * sizeof(T)) {}
+      : top_(static_cast<char*>(const_cast<void*>(matrix)) + channel * sizeof(T)),
+        pitch_(channels * sizeof(T)) {}
 
   __device__ Bits<T, N> operator[](int row) const { return *reinterpret_cast<const Bits<T, N>*>(at(row)); }
   __device__ void store(int row, const Pack<T, N>& pack) const { pack.store(reinterpret_cast<T*>(at(row))); }

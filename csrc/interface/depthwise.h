@@ -13,7 +13,7 @@ struct DepthwiseArgs {
   int channels;
   Table table;         // not cut into tiles
   const void* weight;  // [offsets, channels], on a multiple of 16 bytes
-  const float* bias;  // [channels], optional, on a multiple of 16 bytes
+  const float* bias;   // [channels], optional, on a multiple of 16 bytes
   void* out;           // [slots, channels]
 };
 void depthwise(const DepthwiseArgs& args, const Launch& launch);

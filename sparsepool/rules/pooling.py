@@ -1,4 +1,4 @@
-"""Which rows belong to each sample: the padded table for users, and the groups that the kernels read."""
+"""Which rows belong to each sample or site: the padded table for users, and the groups that kernels read."""
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from sparsepool.kernels.active_pooling import Groups
 from sparsepool.rules.arrays import as_integers
 from sparsepool.rules.geometry import INT32, integer
 from sparsepool.rules.rulebook import Array
-from sparsepool.rules.site_list import check_coords
+from sparsepool.rules.site_list import SiteList, check_coords
 from sparsepool.rules.sites import Sites
 
 
@@ -24,6 +24,22 @@ def group_rows(owners: Tensor, count: int) -> Groups:
 
 def samples(sites: Sites) -> Groups:
     return sites.cache.get("samples", lambda: group_rows(sites.coords[:, 0], sites.batch_size))
+
+
+def distinct_sites(repeating: Sites) -> tuple[Sites, Groups]:
+    """The distinct sites, sorted, and the rows on each, ascending. Counting them is a host read."""
+    coords, order = repeating.list.sorted()
+    rows = len(coords)
+    order = coords.new_empty(0) if order is None else order
+    is_start = coords.new_ones(rows + 1, dtype=torch.bool)
+    is_start[1:-1] = (coords[1:] != coords[:-1]).any(1)
+    owners = torch.empty_like(order)
+    owners[order] = is_start[:-1].cumsum(0, dtype=torch.int32) - 1
+    starts = is_start.nonzero()[:, 0].int()
+    distinct = SiteList(
+        coords.index_select(0, starts[:-1]), in_order=True, box=repeating.list.box() if rows else None
+    )
+    return Sites(distinct, repeating.spatial_shape, repeating.batch_size), Groups(order, starts, owners)
 
 
 def active_pooling_table(coords: Array, batch_size: int | None = None) -> Array:
