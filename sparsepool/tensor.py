@@ -14,7 +14,7 @@ from sparsepool.rules.site_list import SiteList
 from sparsepool.rules.sites import Sites, Step, make_sites
 
 
-def _check_features(features: Tensor, coords: Tensor) -> None:
+def check_features(features: Tensor, coords: Tensor) -> None:
     if not isinstance(features, Tensor):
         raise TypeError(f"features must be a tensor, got {type(features).__name__}.")
     if features.dim() != 2 or features.shape[0] != coords.shape[0]:
@@ -54,7 +54,7 @@ class SparseTensor:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "features":
-            _check_features(value, self.coords)
+            check_features(value, self.coords)
         super().__setattr__(name, value)
 
     @property
@@ -72,7 +72,7 @@ class SparseTensor:
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features on the same sites, with the same cached tables."""
-        _check_features(features, self.coords)
+        check_features(features, self.coords)
         return on_sites(features, self._sites, self._steps)
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":

@@ -1,5 +1,6 @@
 """Containers that fuse a convolution with the norm, residual and ReLU after it."""
 
+from collections.abc import Container
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ NORMS = TORCH_NORMS | {BatchNorm, SyncBatchNorm}
 RELUS = frozenset({nn.ReLU})
 
 
-def is_plain(module: Any, types: frozenset) -> bool:
+def is_plain(module: Any, types: Container[type]) -> bool:
     """Whether nobody could tell if we did a module's work without calling it."""
     return type(module) in types and not (
         module._forward_hooks

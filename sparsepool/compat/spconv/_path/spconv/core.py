@@ -1,0 +1,5 @@
+"""Where spconv defines `ConvAlgo`."""
+
+from sparsepool.compat.spconv import ConvAlgo
+
+__all__ = ["ConvAlgo"]

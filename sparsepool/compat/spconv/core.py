@@ -1,0 +1,176 @@
+"""spconv's tensor, and what it remembers under each `indice_key`."""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsepool.compat.spconv._indices import Indices, Snapshot
+from sparsepool.compat.spconv._repeats import distinct
+from sparsepool.kernels.tables import Geometry
+from sparsepool.tensor import SparseTensor, check_features, on_sites
+
+
+class ConvAlgo(enum.Enum):
+    """Accepted wherever spconv takes it, and ignored."""
+
+    Native = 0
+    MaskImplicitGemm = 1
+    MaskSplitImplicitGemm = 2
+
+
+@dataclass(eq=False, repr=False)
+class IndiceData:
+    """The layer that first had a key: its geometry, and the sites before and after it."""
+
+    _geometry: Geometry
+    _transposed: bool
+    _source: Snapshot
+    _target: Snapshot
+    _source_indices: Indices
+    _target_indices: Indices
+    is_subm: bool
+
+    indices = property(lambda self: self._source_indices.tensor())
+    out_indices = property(lambda self: self._target_indices.tensor())
+    spatial_shape = property(lambda self: _as_list(self._source.sites.spatial_shape))
+    out_spatial_shape = property(lambda self: _as_list(self._target.sites.spatial_shape))
+    ksize = property(lambda self: list(self._geometry.size))
+    stride = property(lambda self: list(self._geometry.stride))
+    padding = property(lambda self: list(self._geometry.padding))
+    dilation = property(lambda self: list(self._geometry.dilation))
+
+
+def _as_list(spatial_shape: Any) -> Any:
+    return None if spatial_shape is None else list(spatial_shape)
+
+
+class SparseConvTensor:
+    """Features `[N, C]` on `indices`, integers `[N, 1 + D]` with the batch index first.
+
+    The parts may be edited, and may disagree until a layer takes the tensor. Rows may share a site.
+    A `spatial_shape` of None is a grid without edges, where indices may be negative.
+    The arguments after `batch_size` have no effect, except for `indice_dict`.
+    """
+
+    thrust_allocator = int8_scale = _timer = None
+
+    def __init__(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        spatial_shape: Sequence[int] | None,
+        batch_size: int,
+        grid: Tensor | None = None,
+        voxel_num: Tensor | None = None,
+        indice_dict: dict[Any, IndiceData] | None = None,
+        benchmark: bool = False,
+        permanent_thrust_allocator: bool = False,
+        enable_timer: bool = False,
+        force_algo: ConvAlgo | None = None,
+    ) -> None:
+        self._features = features
+        self.indices = indices
+        self.spatial_shape: Any = None if spatial_shape is None else [int(cells) for cells in spatial_shape]
+        self.batch_size = int(batch_size)
+        self.indice_dict = {} if indice_dict is None else indice_dict
+        self.grid: Tensor | None = torch.empty(0) if grid is None else grid
+        self.voxel_num, self.benchmark, self.force_algo = voxel_num, benchmark, force_algo
+        self.benchmark_record: dict[str, Any] = {}
+
+    @classmethod
+    def from_dense(cls, x: Tensor) -> "SparseConvTensor":
+        """The sites of `[B, *spatial_shape, C]` where any channel is not 0."""
+        sparse = SparseTensor.from_dense(x.movedim(-1, 1))
+        return cls(sparse.features, sparse.coords, sparse.spatial_shape, sparse.batch_size)
+
+    @property
+    def features(self) -> Tensor:
+        return self._features
+
+    @features.setter
+    def features(self, _: Tensor) -> None:
+        raise ValueError("features cannot be assigned, as in spconv; write x = x.replace_feature(features).")
+
+    @property
+    def indices(self) -> Tensor:
+        return self._indices.tensor()
+
+    @indices.setter
+    def indices(self, indices: Tensor) -> None:
+        self._indices = Indices(indices)
+
+    @property
+    def spatial_size(self) -> int:
+        return math.prod(self.spatial_shape)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self._features.is_quantized
+
+    def q_scale(self) -> float:
+        if not self.is_quantized:
+            raise ValueError(f"features are {self._features.dtype}; only quantized ones have a scale.")
+        return self._features.q_scale()
+
+    def dequantize(self) -> "SparseConvTensor":
+        return self.replace_feature(self._features.dequantize())
+
+    def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
+        """Other features with the same indices, keys and tables."""
+        other = object.__new__(SparseConvTensor)
+        other.__dict__ = self.__dict__.copy()
+        other._features, other.spatial_shape = feature, _as_list(self.spatial_shape)
+        return other
+
+    def shadow_copy(self) -> "SparseConvTensor":
+        return self.replace_feature(self._features)
+
+    def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
+        """Some of the rows, without the keys."""
+        other = self.replace_feature(self._features[valid_indices])
+        other.indices, other.indice_dict = self.indices[valid_indices], {}
+        return other
+
+    def find_indice_pair(self, key: Any) -> IndiceData | None:
+        return self.indice_dict.get(key)
+
+    def dense(self, channels_first: bool = True) -> Tensor:
+        """`[B, C, *spatial_shape]`, or with the channels last. A repeated site shows its last row."""
+        x, snapshot = checked(self)
+        if snapshot.repeats:
+            sites, (order, starts, _) = distinct(snapshot.sites)
+            x = on_sites(x.features.index_select(0, order[starts[1:] - 1]), sites)
+        return x.dense() if channels_first else x.dense().movedim(1, -1).contiguous()
+
+    def minus(self) -> "SparseConvTensor":
+        return self.replace_feature(-self._features)
+
+    def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
+        if not isinstance(other, SparseConvTensor | Tensor):
+            return NotImplemented
+        return self.replace_feature(self._features + (other if isinstance(other, Tensor) else other.features))
+
+    __radd__ = __iadd__ = __add__
+
+    def __repr__(self) -> str:
+        return f"SparseConvTensor[shape={self._features.shape}]"
+
+
+def checked(x: SparseConvTensor, likely: Snapshot | None = None) -> tuple[SparseTensor, Snapshot]:
+    """What `x` holds now, once its parts are seen to agree. The SparseTensor may repeat a site."""
+    check_tensor(x)
+    snapshot = x._indices.read(x.spatial_shape, x.batch_size, likely)
+    features = x._features
+    check_features(features, snapshot.sites.coords)
+    return on_sites(features, snapshot.sites), snapshot
+
+
+def check_tensor(x: SparseConvTensor) -> None:
+    if not isinstance(x, SparseConvTensor):
+        kind = type(x)
+        raise TypeError(f"input is a {kind.__module__}.{kind.__name__}; expected a SparseConvTensor.")
