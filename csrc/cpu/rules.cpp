@@ -1,7 +1,9 @@
 #include "interface/rules.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "common/sites.h"
@@ -50,6 +52,56 @@ void sort_sites_of_width(const SortSitesArgs& args) {
   args.report[2 * kWidth] = repeats;
 }
 
+int offsets_of(const Geometry& geometry) {
+  return std::accumulate(geometry.size.values, geometry.size.values + geometry.dims, 1, std::multiplies());
+}
+
+// Whether a site's offsets along the last axis meet adjacent cells, which are adjacent in sorted order too.
+bool has_runs(const Geometry& geometry) {
+  return !geometry.transposed && geometry.dilation[geometry.dims - 1] == 1;
+}
+
+// Fills the table's columns from `begin` to `end`. As the output sites ascend, so does each of their runs, so
+// a position for each run moves through the inputs once, where a search for every cell would start afresh.
+template <int kWidth>
+void find_runs(const FindNeighborsArgs& args, int64_t begin, int64_t end) {
+  constexpr int kLast = kWidth - 2;  // among the axes
+  Geometry others = args.geometry;
+  const int length = std::exchange(others.size.values[kLast], 1);
+  const int64_t stride = std::exchange(others.stride.values[kLast], 1);
+  const int64_t padding = std::exchange(others.padding.values[kLast], 0);
+  const Window runs(others, false);
+  const int count = offsets_of(others);
+
+  for (int offset = 0; offset < count * length; ++offset) {
+    std::fill_n(args.neighbors + offset * args.pitch + begin, end - begin, -1);
+    if (offset % 32 == 0) std::fill_n(args.masks + offset / 32 * args.pitch + begin, end - begin, 0);
+  }
+  const Site<kWidth>* const inputs = as_sites<kWidth>(args.inputs);
+  const Site<kWidth>* const inputs_end = inputs + args.input_rows;
+  std::vector<const Site<kWidth>*> positions(count);
+  for (int64_t slot = begin; slot < std::min(end, args.slots); ++slot) {
+    const Site<kWidth> site = as_sites<kWidth>(args.outputs)[slot];
+    const int64_t start = site.at[1 + kLast] * stride - padding;
+    runs.for_each(site, [&](int run, bool meets, Site<kWidth> cell) {
+      if (!meets) return;
+      cell.at[1 + kLast] = std::clamp<int64_t>(start, INT32_MIN, INT32_MAX);
+      const Site<kWidth>* input =
+          positions[run] ? positions[run] : std::lower_bound(inputs, inputs_end, cell);
+      while (input < inputs_end && *input < cell) ++input;
+      positions[run] = input;
+      for (int left = length; left > 0 && input < inputs_end; --left, ++input) {
+        const uint64_t step = input->at[1 + kLast] - start;
+        cell.at[1 + kLast] = input->at[1 + kLast];
+        if (!((*input == cell) & (step < static_cast<uint64_t>(length)))) break;
+        const int offset = run * length + step;
+        args.neighbors[offset * args.pitch + slot] = args.order ? args.order[input - inputs] : input - inputs;
+        args.masks[offset / 32 * args.pitch + slot] |= 1u << offset % 32;
+      }
+    });
+  }
+}
+
 }  // namespace
 
 int64_t rules_workspace(const RulesWorkspaceArgs&, const Launch&) { return 0; }
@@ -86,6 +138,7 @@ void find_neighbors(const FindNeighborsArgs& args, const Launch& launch) {
   const Window window(args.geometry, args.geometry.transposed);
   with_width(args.geometry.dims, [&](auto width) {
     parallel_for(args.pitch, kSitesPerTask, launch, [&](int64_t begin, int64_t end) {
+      if (has_runs(args.geometry)) return find_runs<decltype(width)::value>(args, begin, end);
       for (int64_t slot = begin; slot < end; ++slot)
         find_neighbors_of<decltype(width)::value>(args, window, slot);
     });
