@@ -1,12 +1,7 @@
-// Batch norm. Memory sets the pace, so each row is widened to floats once and passes through a few plain
-// loops in the first-level cache, which the compiler vectorises.
-#include "interface/batch_norm.h"
-
-#include <vector>
+// Batch norm. Memory sets the pace, so each kernel is a single pass over the rows.
+#include "cpu/batch_norm.h"
 
 #include "cpu/parallel.h"
-#include "cpu/row_norm.h"
-#include "cpu/vector.h"
 
 namespace sparsepool {
 namespace {
@@ -17,57 +12,70 @@ int64_t rows_per_piece(int64_t rows, int channels) {
   return std::max<int64_t>(ceil_div(rows, kMaxPartials), kMinValues / (channels + 1) + 1);
 }
 
-// Room for one row, padded to the eight values that share a byte of `passed`.
-std::vector<float> row_buffer(int channels) { return std::vector<float>(round_up(channels, 8)); }
-
-void read_row(const void* matrix, DType dtype, int64_t start, int channels, float* row) {
-  with_type(dtype,
-            [&](auto zero) { convert(static_cast<const decltype(zero)*>(matrix) + start, channels, row); });
+// Calls body(row, c, lanes) on every vector of a matrix.
+template <typename Body>
+void sweep(int64_t rows, int channels, const Launch& launch, Body&& body) {
+  parallel_for(rows, rows_per_piece(rows, channels), launch, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      for_each_vector(channels, [&](int c, int lanes) { body(row, c, lanes); });
+    }
+  });
 }
 
-void write_row(void* matrix, DType dtype, int64_t start, int channels, const float* row) {
-  with_type(dtype, [&](auto zero) { convert(row, channels, static_cast<decltype(zero)*>(matrix) + start); });
-}
-
-// Two sums for each channel. They are doubles, so that neither many rows nor an outlier cost digits.
-struct Sums {
-  std::vector<double> first, second;
-
-  explicit Sums(int channels) : first(channels), second(channels) {}
+struct Factors {
+  Vector a, b;
 };
 
-// Calls add(begin, end, sums) on each piece of the rows, and adds the pieces in order.
-template <typename Add>
-Sums sum_rows(int64_t rows, int channels, const Launch& launch, Add&& add) {
+// For each channel. They are doubles, so that neither many rows nor an outlier cost digits.
+struct Sums {
+  std::vector<double> of_a, of_ab;
+
+  explicit Sums(int channels) : of_a(round_up(channels, kLanes)), of_ab(of_a) {}
+};
+
+void add_factors(const Factors& factors, double* __restrict of_a, double* __restrict of_ab) {
+  const auto a = bit_cast<Stored<float>>(factors.a), b = bit_cast<Stored<float>>(factors.b);
+#pragma GCC unroll 1
+  for (int lane = 0; lane < kLanes; ++lane) {
+    of_a[lane] += a.lanes[lane];
+    of_ab[lane] += double{a.lanes[lane]} * b.lanes[lane];
+  }
+}
+
+// Sums factors(row, c, lanes) over the rows: within each piece, and then the pieces in order.
+template <typename GetFactors>
+Sums sum_rows(int64_t rows, int channels, const Launch& launch, GetFactors&& factors) {
   const int64_t grain = rows_per_piece(rows, channels);
   std::vector<Sums> pieces(ceil_div(rows, grain), Sums(0));
   parallel_for(rows, grain, launch, [&](int64_t begin, int64_t end) {
-    Sums sums(channels);
-    add(begin, end, sums);
+    Sums sums(channels);  // Made by its own thread, it shares no cache line with another's.
+    for (int64_t row = begin; row < end; ++row) {
+      for_each_vector(channels, [&](int c, int lanes) {
+        add_factors(factors(row, c, lanes), &sums.of_a[c], &sums.of_ab[c]);
+      });
+    }
     pieces[begin / grain] = std::move(sums);
   });
   Sums total(channels);
   for (const Sums& piece : pieces) {
     for (int c = 0; c < channels; ++c) {
-      total.first[c] += piece.first[c];
-      total.second[c] += piece.second[c];
+      total.of_a[c] += piece.of_a[c];
+      total.of_ab[c] += piece.of_ab[c];
     }
   }
   return total;
 }
 
-void note_passed(const std::vector<float>& row, uint8_t* __restrict passed) {
-  for (size_t byte = 0; byte < row.size() / 8; ++byte) {
-    unsigned bits = 0;
-    for (int bit = 0; bit < 8; ++bit) bits |= passes_relu(row[byte * 8 + bit]) << bit;
-    passed[byte] = bits;
-  }
+// A vector's bits in a row of `passed` are two bytes, one, or half of one.
+void store_bits(uint8_t* row, unsigned c, int lanes, unsigned bits) {
+  uint8_t* const bytes = row + c / 8;
+  bytes[0] = kLanes < 8 && c % 8 ? bytes[0] | bits << 4 : bits;
+  if (lanes > 8) bytes[1] = bits >> 8;
 }
 
-void keep_passed(const uint8_t* __restrict passed, std::vector<float>& row) {
-  for (size_t byte = 0; byte < row.size() / 8; ++byte) {
-    for (int bit = 0; bit < 8; ++bit) row[byte * 8 + bit] = passed[byte] & 1 << bit ? row[byte * 8 + bit] : 0;
-  }
+unsigned load_bits(const uint8_t* row, unsigned c, int lanes) {
+  const uint8_t* const bytes = row + c / 8;
+  return bytes[0] >> c % 8 | (lanes > 8 ? bytes[1] << 8 : 0);
 }
 
 void update_running_statistics(const BatchNormArgs& args) {
@@ -85,111 +93,103 @@ void update_running_statistics(const BatchNormArgs& args) {
   }
 }
 
-// One row's g and n, as the interface names them.
-struct BackwardRow {
-  std::vector<float> g, n;
+// The interface's g and n.
+template <typename T>
+__attribute__((always_inline)) inline Factors load_backward(const NormBackward& from, const Normalizer& norm,
+                                                            int64_t row, int c, int lanes) {
+  Vector g = load(static_cast<const T*>(from.grad) + row * from.grad_pitch + c, lanes);
+  if (from.passed)
+    g = keep(from_bits(load_bits(from.passed + row * ceil_div(from.channels, 8), c, lanes)), g);
+  const Vector x = load(static_cast<const T*>(from.features) + row * from.channels + c, lanes);
+  return {g, norm.standardize(x, c)};
+}
 
-  explicit BackwardRow(int channels) : g(row_buffer(channels)), n(channels) {}
-
-  void read(const NormBackward& from, const RowNorm& norm, int64_t row) {
-    const int channels = from.channels;
-    read_row(from.grad, from.dtype, row * from.grad_pitch, channels, g.data());
-    if (from.passed) keep_passed(from.passed + row * ceil_div(channels, 8), g);
-    read_row(from.features, from.dtype, row * channels, channels, n.data());
-    for (int c = 0; c < channels; ++c) n[c] = (n[c] - norm.mean[c]) * norm.inverse_deviation[c];
+template <typename T>
+void find_moments(const BatchMomentsArgs& args, const Launch& launch) {
+  const int channels = args.channels;
+  const T* features = static_cast<const T*>(args.features);
+  // Measured from the first row, the squares do not drown the spread.
+  const Sums sums = sum_rows(args.rows, channels, launch, [=](int64_t row, int c, int lanes) {
+    const Vector distance = load(features + row * channels + c, lanes) - load(features + c, lanes);
+    return Factors{distance, distance};
+  });
+  for (int c = 0; c < channels; ++c) {
+    const double distance = sums.of_a[c] / args.rows;
+    args.moments[c] = args.rows;
+    args.moments[channels + c] = features[c] + distance;
+    args.moments[2 * channels + c] = std::max(sums.of_ab[c] / args.rows - distance * distance, 0.0);
   }
-};
+}
+
+template <typename T>
+void normalize(const BatchNormArgs& args, const Launch& launch) {
+  const Normalizer norm(args.norm, args.channels);
+  sweep(args.rows, args.channels, launch, [&](int64_t row, int c, int lanes) {
+    const int64_t at = row * args.channels + c;
+    Vector y = norm.apply(load(static_cast<const T*>(args.features) + at, lanes), c);
+    if (args.residual) y += load(static_cast<const T*>(args.residual) + at, lanes);
+    if (args.passed)
+      store_bits(args.passed + row * ceil_div(args.channels, 8), c, lanes, to_bits(passes_relu(y)));
+    store(static_cast<T*>(args.out) + at, args.relu ? relu(y) : y, lanes);
+  });
+}
+
+template <typename T>
+void find_sums(const BatchNormSumsArgs& args, const Launch& launch) {
+  const NormBackward& from = args.from;
+  const Normalizer norm(from.norm, from.channels);
+  const Sums sums = sum_rows(from.rows, from.channels, launch, [&](int64_t row, int c, int lanes) {
+    return load_backward<T>(from, norm, row, c, lanes);
+  });
+  for (int c = 0; c < from.channels; ++c) {
+    args.sums[c] = sums.of_a[c];
+    args.sums[from.channels + c] = sums.of_ab[c];
+    if (args.bias_grad) write(args.bias_grad, c, sums.of_a[c]);
+    if (args.weight_grad) write(args.weight_grad, c, sums.of_ab[c]);
+  }
+}
+
+template <typename T>
+void find_grad(const BatchNormGradArgs& args, const Launch& launch) {
+  const NormBackward& from = args.from;
+  const int channels = from.channels;
+  const Normalizer norm(from.norm, channels);
+  const float* moments = from.norm.moments;
+  std::vector<float> mean_g = per_channel(channels), mean_gn = per_channel(channels);
+  for (int c = 0; moments && c < channels; ++c) {
+    mean_g[c] = args.sums[c] / moments[c];
+    mean_gn[c] = args.sums[channels + c] / moments[c];
+  }
+  sweep(from.rows, channels, launch, [&](int64_t row, int c, int lanes) {
+    const int64_t at = row * channels + c;
+    auto [g, n] = load_backward<T>(from, norm, row, c, lanes);
+    if (args.residual_grad) store(static_cast<T*>(args.residual_grad) + at, g, lanes);
+    if (moments) g -= load(&mean_g[c]) + n * load(&mean_gn[c]);
+    store(static_cast<T*>(args.features_grad) + at, g * load(&norm.scale[c]), lanes);
+  });
+}
 
 }  // namespace
 
 void batch_moments(const BatchMomentsArgs& args, const Launch& launch) {
-  const int channels = args.channels;
-  // Measured from the first row, the squares do not drown the spread.
-  std::vector<float> origin(channels);
-  if (args.rows > 0) read_row(args.features, args.dtype, 0, channels, origin.data());
-  const Sums total = sum_rows(args.rows, channels, launch, [&](int64_t begin, int64_t end, Sums& sums) {
-    std::vector<float> values(channels);
-    for (int64_t row = begin; row < end; ++row) {
-      read_row(args.features, args.dtype, row * channels, channels, values.data());
-      for (int c = 0; c < channels; ++c) {
-        const double distance = double{values[c]} - origin[c];
-        sums.first[c] += distance;
-        sums.second[c] += distance * distance;
-      }
-    }
-  });
-  const double count = std::max<int64_t>(args.rows, 1);
-  for (int c = 0; c < channels; ++c) {
-    const double mean = total.first[c] / count;
-    args.moments[c] = args.rows;
-    args.moments[channels + c] = origin[c] + mean;
-    args.moments[2 * channels + c] = std::max(total.second[c] / count - mean * mean, 0.0);
+  if (args.rows == 0) {
+    std::fill_n(args.moments, 3 * args.channels, 0.f);
+    return;
   }
+  with_type(args.dtype, [&](auto zero) { find_moments<decltype(zero)>(args, launch); });
 }
 
 void batch_norm(const BatchNormArgs& args, const Launch& launch) {
-  const int channels = args.channels;
-  const RowNorm norm(args.norm, channels);
-  parallel_for(args.rows, rows_per_piece(args.rows, channels), launch, [&](int64_t begin, int64_t end) {
-    std::vector<float> values = row_buffer(channels), residual(channels);
-    for (int64_t row = begin; row < end; ++row) {
-      read_row(args.features, args.dtype, row * channels, channels, values.data());
-      norm.apply(values.data());
-      if (args.residual) {
-        read_row(args.residual, args.dtype, row * channels, channels, residual.data());
-        add_row(residual.data(), channels, values.data());
-      }
-      if (args.passed) note_passed(values, args.passed + row * ceil_div(channels, 8));
-      if (args.relu) apply_relu(values.data(), channels);
-      write_row(args.out, args.dtype, row * channels, channels, values.data());
-    }
-  });
+  with_type(args.dtype, [&](auto zero) { normalize<decltype(zero)>(args, launch); });
   update_running_statistics(args);
 }
 
 void batch_norm_sums(const BatchNormSumsArgs& args, const Launch& launch) {
-  const NormBackward& from = args.from;
-  const int channels = from.channels;
-  const RowNorm norm(from.norm, channels);
-  const Sums total = sum_rows(from.rows, channels, launch, [&](int64_t begin, int64_t end, Sums& sums) {
-    BackwardRow values(channels);
-    for (int64_t row = begin; row < end; ++row) {
-      values.read(from, norm, row);
-      for (int c = 0; c < channels; ++c) {
-        sums.first[c] += values.g[c];
-        sums.second[c] += values.g[c] * values.n[c];
-      }
-    }
-  });
-  for (int c = 0; c < channels; ++c) {
-    args.sums[c] = total.first[c];
-    args.sums[channels + c] = total.second[c];
-    if (args.bias_grad) write(args.bias_grad, c, total.first[c]);
-    if (args.weight_grad) write(args.weight_grad, c, total.second[c]);
-  }
+  with_type(args.from.dtype, [&](auto zero) { find_sums<decltype(zero)>(args, launch); });
 }
 
 void batch_norm_grad(const BatchNormGradArgs& args, const Launch& launch) {
-  const NormBackward& from = args.from;
-  const int channels = from.channels;
-  const RowNorm norm(from.norm, channels);
-  const float* moments = from.norm.moments;
-  std::vector<float> means(moments ? 2 * channels : 0);  // of g, and of g * n
-  for (size_t i = 0; i < means.size(); ++i) means[i] = args.sums[i] / std::max(moments[0], 1.f);
-
-  parallel_for(from.rows, rows_per_piece(from.rows, channels), launch, [&](int64_t begin, int64_t end) {
-    BackwardRow values(channels);
-    float* const g = values.g.data();
-    for (int64_t row = begin; row < end; ++row) {
-      values.read(from, norm, row);
-      if (args.residual_grad) write_row(args.residual_grad, from.dtype, row * channels, channels, g);
-      if (moments) {
-        for (int c = 0; c < channels; ++c) g[c] -= means[c] + values.n[c] * means[channels + c];
-      }
-      for (int c = 0; c < channels; ++c) g[c] *= norm.scale[c];
-      write_row(args.features_grad, from.dtype, row * channels, channels, g);
-    }
-  });
+  with_type(args.from.dtype, [&](auto zero) { find_grad<decltype(zero)>(args, launch); });
 }
 
 }  // namespace sparsepool

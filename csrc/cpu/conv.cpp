@@ -4,9 +4,9 @@
 
 #include <type_traits>
 
+#include "cpu/batch_norm.h"
 #include "cpu/conv_product.h"
 #include "cpu/parallel.h"
-#include "cpu/row_norm.h"
 
 namespace sparsepool {
 namespace {
@@ -84,51 +84,73 @@ class Block {
     std::fill_n(sums_.data(), slots_ * pitch_, 0.f);
   }
 
-  void add_offset(int offset, const Panels& weight) {
-    const Table& table = args_.table;
-    int32_t inputs[kMaxBlockSlots], slots[kMaxBlockSlots];
-    int pairs = 0;
-    for (int slot = 0; slot < slots_; ++slot) {
-      // No branch: it would be guessed wrong all the time.
-      inputs[pairs] = table.neighbors ? table.neighbors[offset * table.pitch + begin_ + slot] : row_of(slot);
-      slots[pairs] = slot;
-      pairs += inputs[pairs] >= 0;
+  void add_products(const PackedWeight<T>& weight) {
+    LinkList lists[2];
+    list_links(0, lists[0]);
+    for (int offset = 0; offset < args_.table.offsets; ++offset) {
+      LinkList &links = lists[offset % 2], &next = lists[1 - offset % 2];
+      list_links(offset + 1, next);
+      const float* left[kMaxBlockSlots];
+      float* sums[kMaxBlockSlots];
+      for (int i = 0; i < links.count; ++i) {
+        left[i] = as_floats(features_of(links.inputs[i]), i);
+        sums[i] = sums_of(links.slots[i]);
+      }
+      multiply<1>(links.count, left, weight[offset], args_.in_channels, sums, next.count,
+                  [&](int i) { prefetch(features_of(next.inputs[i]), args_.in_channels); });
     }
-    const float* left[kMaxBlockSlots];
-    float* sums[kMaxBlockSlots];
-    for (int pair = 0; pair < pairs; ++pair) {
-      left[pair] = as_floats(inputs[pair], pair);
-      sums[pair] = sums_of(slots[pair]);
-    }
-    multiply<1>(pairs, left, weight, args_.in_channels, sums);
   }
 
-  void write_out(const RowNorm& norm) {
+  void write_out(const Normalizer& norm) {
     const int channels = args_.out_channels;
     const T* residual = static_cast<const T*>(args_.epilogue.residual);
     for (int slot = 0; slot < slots_; ++slot) {
       const int64_t start = row_of(slot) * channels;
-      float* const row = sums_of(slot);
-      norm.apply(row);
-      if (residual) add_row(residual + start, channels, row);
-      if (args_.epilogue.relu) apply_relu(row, channels);
-      convert(row, channels, static_cast<T*>(args_.out) + start);
+      for_each_vector(channels, [&](int c, int lanes) {
+        Vector y = norm.apply(load(sums_of(slot) + c), c);
+        if (residual) y += load(residual + start + c, lanes);
+        store(static_cast<T*>(args_.out) + start + c, args_.epilogue.relu ? relu(y) : y, lanes);
+      });
     }
   }
 
  private:
+  // The slots that have a neighbour under one offset.
+  struct LinkList {
+    int32_t inputs[kMaxBlockSlots], slots[kMaxBlockSlots];
+    int count;
+  };
+
+  // An offset past the last has none.
+  void list_links(int offset, LinkList& links) const {
+    const Table table = args_.table;
+    int count = 0;
+    for (int slot = 0, slots = offset < table.offsets ? slots_ : 0; slot < slots; ++slot) {
+      const int32_t input =
+          table.neighbors ? table.neighbors[offset * table.pitch + begin_ + slot] : row_of(slot);
+      // No branch: it would be guessed wrong all the time.
+      links.inputs[count] = input;
+      links.slots[count] = slot;
+      count += input >= 0;
+    }
+    links.count = count;
+  }
+
+  const T* features_of(int64_t row) const {
+    return static_cast<const T*>(args_.features) + row * args_.pitch;
+  }
   int64_t row_of(int slot) const {
     return args_.table.rows ? args_.table.rows[begin_ + slot] : begin_ + slot;
   }
   float* sums_of(int slot) const { return sums_.data() + slot * pitch_; }
 
-  const float* as_floats(int64_t input, int64_t pair) const {
-    const T* row = static_cast<const T*>(args_.features) + input * args_.pitch;
+  const float* as_floats(const T* row, int64_t link) const {
     if constexpr (std::is_same_v<T, float>) {
       return row;
     } else {
-      float* const copy = widened_.data() + pair * args_.in_channels;
-      convert(row, args_.in_channels, copy);
+      float* const copy = widened_.data() + link * args_.in_channels;
+      for_each_vector(args_.in_channels,
+                      [&](int c, int lanes) { store(copy + c, load(row + c, lanes), lanes); });
       return copy;
     }
   }
@@ -141,8 +163,8 @@ class Block {
   Scratch widened_;  // [slots, in_channels]: one offset's input rows, unless they are floats already
 };
 
-RowNorm bias_and_norm(const Epilogue& epilogue, int channels) {
-  RowNorm norm(epilogue.norm, channels);
+Normalizer bias_and_norm(const Epilogue& epilogue, int channels) {
+  Normalizer norm(epilogue.norm, channels);
   if (epilogue.bias) {
     for (int c = 0; c < channels; ++c) norm.mean[c] -= read(epilogue.bias, c);
   }
@@ -153,15 +175,14 @@ RowNorm bias_and_norm(const Epilogue& epilogue, int channels) {
 
 void conv(const ConvArgs& args, const Launch& launch) {
   const Table& table = args.table;
-  const RowNorm norm = bias_and_norm(args.epilogue, args.out_channels);
+  const Normalizer norm = bias_and_norm(args.epilogue, args.out_channels);
   with_type(args.dtype, [&](auto zero) {
     using T = decltype(zero);
     const PackedWeight<T> weight(args, launch);
     parallel_for(table.slots, block_slots(table.slots, launch.threads), launch,
                  [&](int64_t begin, int64_t end) {
                    Block<T> block(args, begin, end);
-                   for (int offset = 0; offset < table.offsets; ++offset)
-                     block.add_offset(offset, weight[offset]);
+                   block.add_products(weight);
                    block.write_out(norm);
                  });
   });

@@ -4,6 +4,9 @@
 // A row's result does not depend on which rows come with it.
 #pragma once
 
+#include <algorithm>
+
+#include "cpu/memory.h"
 #include "cpu/vector.h"
 
 namespace sparsepool {
@@ -24,20 +27,16 @@ struct Panels {
 
   static int64_t size(int64_t rows, int columns) { return rows * round_up(columns, kTileColumns); }
 
-  float* at(int64_t row, int column) const {
+  float* at(int64_t row, unsigned column) const {
     return data + (column / kTileColumns * rows + row) * kTileColumns + column % kTileColumns;
   }
 
   template <typename T>
   void set_row(int64_t row, const T* values) const {
-    int column = 0;
-    for (; column + kTileColumns <= columns; column += kTileColumns) {
-      convert(values + column, kTileColumns, at(row, column));
-    }
-    if (column < columns) {
-      std::fill_n(at(row, column), kTileColumns, 0.f);
-      convert(values + column, columns - column, at(row, column));
-    }
+    for_each_vector(columns,
+                    [&](int column, int lanes) { store(at(row, column), load(values + column, lanes)); });
+    for (int column = round_up(columns, kLanes); column % kTileColumns; column += kLanes)
+      store(at(row, column), Vector{});
   }
 };
 
@@ -61,23 +60,32 @@ void multiply_tile(const float* const* left, const float* panel, int depth, floa
 }
 
 // The same for any number of rows. Those left over get a lower tile, so no multiplication is wasted.
-template <int kStep, int kRows = kTileRows>
+template <int kStep, int kRows, typename Meanwhile>
 void multiply_panel(int rows, const float* const* left, const float* panel, int depth, float* const* sums,
-                    int column) {
+                    int column, Meanwhile& meanwhile) {
   for (; rows >= kRows; rows -= kRows, left += kRows, sums += kRows) {
+    meanwhile();
     multiply_tile<kStep, kRows>(left, panel, depth, sums, column);
   }
   if constexpr (kRows > 1) {
-    if (rows > 0) multiply_panel<kStep, kRows - 1>(rows, left, panel, depth, sums, column);
+    if (rows > 0) multiply_panel<kStep, kRows - 1>(rows, left, panel, depth, sums, column, meanwhile);
   }
 }
 
 // Multiplies by the first `depth` rows of `right`. Rows of `sums` are padded to whole tiles.
 // A panel stays in the first-level cache while all rows pass by it.
-template <int kStep>
-void multiply(int rows, const float* const* left, const Panels& right, int depth, float* const* sums) {
+//
+// prefetch_row(i) is called for each i below `next_rows`, a few before each tile. So the next product's rows
+// arrive while this one computes; asked for all at once, they would stall it.
+template <int kStep, typename PrefetchRow>
+void multiply(int rows, const float* const* left, const Panels& right, int depth, float* const* sums,
+              int next_rows, PrefetchRow&& prefetch_row) {
+  const int tiles = ceil_div(rows, kTileRows) * ceil_div(right.columns, kTileColumns);
+  auto meanwhile = [&, share = ceil_div(next_rows, std::max(tiles, 1)), row = 0]() mutable {
+    for (const int end = std::min(row + share, next_rows); row < end; ++row) prefetch_row(row);
+  };
   for (int column = 0; column < right.columns; column += kTileColumns) {
-    multiply_panel<kStep>(rows, left, right.at(0, column), depth, sums, column);
+    multiply_panel<kStep, kTileRows>(rows, left, right.at(0, column), depth, sums, column, meanwhile);
   }
 }
 

@@ -13,7 +13,7 @@ namespace {
 // unless chunks would get so short that clearing and adding their products cost as much as computing them.
 constexpr int kMaxCuts = 128, kMinChunkPairs = 2048;
 // So many pairs are gathered at a time: a tile's depth, against which loading and storing its sums is little.
-constexpr int kBatchPairs = 128;
+constexpr int kBatchPairs = 64;
 
 struct Chunks {
   std::vector<int64_t> starts;  // [chunks + 1]: where each begins among the pairs
@@ -35,16 +35,24 @@ struct Chunks {
   int64_t count() const { return first.back(); }
 };
 
-// Copies the rows of `count` pairs from `begin` on.
+// One side of the pairs: the features or the gradients.
 template <typename T>
-void gather(const T* matrix, int64_t pitch, const int32_t* rows, int64_t begin, int count, const Panels& to) {
-  for (int i = 0; i < count; ++i) to.set_row(i, matrix + (rows ? rows[begin + i] : begin + i) * pitch);
-}
+struct Side {
+  const void* matrix;
+  int64_t pitch;
+  const int32_t* rows;
+
+  const T* operator[](int64_t pair) const {
+    return static_cast<const T*>(matrix) + (rows ? rows[pair] : pair) * pitch;
+  }
+};
 
 // product[in_channels, pitch] = the sum of outer(features, grad) over the pairs from `begin` to `end`.
 template <typename T>
 void multiply_chunk(const ConvWeightGradArgs& args, int64_t begin, int64_t end, float* product,
                     int64_t pitch) {
+  const Side<T> inputs{args.features, args.pitch, args.pairs.inputs};
+  const Side<T> outputs{args.grad, args.grad_pitch, args.pairs.outputs};
   const Scratch features_room(Panels::size(kBatchPairs, args.in_channels));
   const Scratch grad_room(Panels::size(kBatchPairs, args.out_channels));
   const Panels features{features_room.data(), kBatchPairs, args.in_channels};
@@ -61,9 +69,17 @@ void multiply_chunk(const ConvWeightGradArgs& args, int64_t begin, int64_t end, 
   std::fill_n(product, args.in_channels * pitch, 0.f);
   for (int64_t start = begin; start < end; start += kBatchPairs) {
     const int count = std::min<int64_t>(kBatchPairs, end - start);
-    gather(static_cast<const T*>(args.features), args.pitch, args.pairs.inputs, start, count, features);
-    gather(static_cast<const T*>(args.grad), args.grad_pitch, args.pairs.outputs, start, count, grad);
-    multiply<kTileColumns>(args.in_channels, left.data(), grad, count, sums.data());
+    for (int i = 0; i < count; ++i) {
+      features.set_row(i, inputs[start + i]);
+      grad.set_row(i, outputs[start + i]);
+    }
+    const int64_t next = start + count;
+    const auto prefetch_pair = [&](int i) {
+      prefetch(inputs[next + i], args.in_channels);
+      prefetch(outputs[next + i], args.out_channels);
+    };
+    multiply<kTileColumns>(args.in_channels, left.data(), grad, count, sums.data(),
+                           std::min<int64_t>(kBatchPairs, end - next), prefetch_pair);
   }
 }
 

@@ -1,9 +1,7 @@
-// The widest vector of floats that this build's instruction set has, and runs of values in memory.
+// The widest vector of floats that this build's instruction set has.
 #pragma once
 
-#include <algorithm>
-#include <memory>
-#include <new>
+#include <type_traits>
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -15,6 +13,7 @@ namespace sparsepool {
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kVectorRegisters = 32;
+constexpr __mmask16 kAllLanes = 0xffff;  // GCC 12 warns about its own intrinsics that take no mask.
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kVectorRegisters = 16;
 #elif defined(__aarch64__)
@@ -22,17 +21,71 @@ constexpr int kLanes = 4, kVectorRegisters = 32;
 #else
 constexpr int kLanes = 4, kVectorRegisters = 16;
 #endif
-constexpr int kCacheLine = 64;
 
 using Vector = float __attribute__((vector_size(kLanes * sizeof(float))));
+using Mask = int32_t __attribute__((vector_size(sizeof(Vector))));  // each lane is 0 or all ones
 
-inline Vector load(const float* from) {
-  Vector vector;
-  std::memcpy(&vector, from, sizeof vector);
-  return vector;
+// A vector's values as they lie in memory.
+template <typename T>
+struct Stored {
+  T lanes[kLanes];
+};
+
+// These loops become vector code only if the compiler does not unroll them first.
+template <typename To, typename From>
+Stored<To> convert(const Stored<From>& from) {
+  Stored<To> to;
+#pragma GCC unroll 1
+  for (int lane = 0; lane < kLanes; ++lane) to.lanes[lane] = from.lanes[lane];
+  return to;
 }
 
-inline void store(float* to, Vector vector) { std::memcpy(to, &vector, sizeof vector); }
+template <typename T>
+Vector widen(const Stored<T>& values) {
+  if constexpr (std::is_same_v<T, float>) return bit_cast<Vector>(values);
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, half>) return _mm512_maskz_cvtph_ps(kAllLanes, bit_cast<__m256i>(values));
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<T, half>) return _mm256_cvtph_ps(bit_cast<__m128i>(values));
+#endif
+  return bit_cast<Vector>(convert<float>(values));
+}
+
+template <typename T>
+Stored<T> narrow(Vector vector) {
+  [[maybe_unused]] constexpr int kToNearestEven = 0;
+  if constexpr (std::is_same_v<T, float>) return bit_cast<Stored<T>>(vector);
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, half>)
+    return bit_cast<Stored<T>>(_mm512_maskz_cvtps_ph(kAllLanes, vector, kToNearestEven));
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<T, half>) return bit_cast<Stored<T>>(_mm256_cvtps_ph(vector, kToNearestEven));
+#endif
+  return convert<T>(bit_cast<Stored<float>>(vector));
+}
+
+// Lanes past `lanes` are 0.
+template <typename T>
+Vector load(const T* from, int lanes = kLanes) {
+  Stored<T> values{};
+  std::memcpy(&values, from, lanes * sizeof(T));
+  return widen(values);
+}
+
+template <typename T>
+void store(T* to, Vector vector, int lanes = kLanes) {
+  const Stored<T> values = narrow<T>(vector);
+  std::memcpy(to, &values, lanes * sizeof(T));
+}
+
+// Calls body(start, lanes) on each vector of `count` values. Only the last can have fewer than kLanes, so
+// with `body` inlined the others come to whole loads and stores.
+template <typename Body>
+__attribute__((always_inline, flatten)) inline void for_each_vector(int count, Body&& body) {
+  int start = 0;
+  for (; start + kLanes <= count; start += kLanes) body(start, kLanes);
+  if (start < count) body(start, count - start);
+}
 
 // a * b + c. Left to themselves, x86 compilers fuse this in some loops and not in others, and a row's bits
 // would depend on the loop that it fell to.
@@ -46,42 +99,26 @@ inline Vector multiply_add(float a, Vector b, Vector c) {
 #endif
 }
 
-template <typename From, typename To>
-void convert(const From* __restrict from, int count, To* __restrict to) {
-  for (int i = 0; i < count; ++i) to[i] = static_cast<float>(from[i]);
-}
+// `vector` where the mask is set, and 0 elsewhere.
+inline Vector keep(Mask mask, Vector vector) { return bit_cast<Vector>(mask & bit_cast<Mask>(vector)); }
 
-#ifdef __F16C__
-inline void convert(const half* from, int count, float* to) {
-  int i = 0;
-  for (; i + 8 <= count; i += 8) {
-    _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
-  }
-  for (; i < count; ++i) to[i] = from[i];
-}
-
-inline void convert(const float* from, int count, half* to) {
-  int i = 0;
-  for (; i + 8 <= count; i += 8) {
-    const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), halves);
-  }
-  for (; i < count; ++i) to[i] = from[i];
-}
+// A bit for each lane, the first lowest.
+inline unsigned to_bits(Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(bit_cast<__m512i>(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(bit_cast<__m256>(mask));
+#else
+  unsigned bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= mask[lane] & 1 << lane;
+  return bits;
 #endif
+}
 
-// Floats that start on a cache line, so that no vector straddles two. They are not initialised.
-class Scratch {
- public:
-  explicit Scratch(int64_t count) : data_(new (kAlignment) float[count]) {}
-  float* data() const { return data_.get(); }
-
- private:
-  static constexpr std::align_val_t kAlignment{kCacheLine};
-  struct Free {
-    void operator()(float* data) const { operator delete[](data, kAlignment); }
-  };
-  std::unique_ptr<float[], Free> data_;
-};
+inline Mask from_bits(int bits) {
+  Mask lane_bits{};
+  for (int lane = 0; lane < kLanes; ++lane) lane_bits[lane] = 1 << lane;
+  return (lane_bits & bits) != 0;
+}
 
 }  // namespace sparsepool
