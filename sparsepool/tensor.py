@@ -1,13 +1,15 @@
 """SparseTensor: a row of features on each active site."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
 
+from sparsepool.kernels.eager import eager
 from sparsepool.kernels.tables import Box
 from sparsepool.rules.geometry import MAX_DIMS, check_box
 from sparsepool.rules.site_list import SiteList
@@ -39,6 +41,7 @@ class SparseTensor:
     _sites: Sites
     _steps: tuple[Step, ...]  # The way back up, for inverse layers.
 
+    @eager
     def __init__(
         self,
         features: Tensor,
@@ -87,6 +90,7 @@ class SparseTensor:
         """A copy in page-locked memory, as DataLoader makes with `pin_memory=True`."""
         return self._moved(self.features.pin_memory(), Tensor.pin_memory)
 
+    @eager
     def _moved(self, features: Tensor, move: Callable[[Tensor], Tensor]) -> "SparseTensor":
         def moved(sites: Sites) -> Sites:
             return Sites(sites.list.moved(move(sites.coords)), sites.spatial_shape, sites.batch_size)
@@ -103,6 +107,7 @@ class SparseTensor:
             raise ValueError(f"the operands of + must have equal channel counts, got {channels}.")
         return on_sites(self.features + other.features, self._sites, self._steps)
 
+    @eager
     def dense(self) -> Tensor:
         """`[B, C, *spatial_shape]`, with 0 where no site is active."""
         if self.spatial_shape is None:
@@ -135,6 +140,20 @@ def on_sites(features: Tensor, sites: Sites, steps: tuple[Step, ...] = ()) -> Sp
     x = object.__new__(SparseTensor)
     vars(x).update(features=features, _sites=sites, _steps=steps)
     return x
+
+
+def _from_leaves(leaves: Iterable[Any], context: tuple[Sites, tuple[Step, ...]]) -> SparseTensor:
+    (features,) = leaves
+    x = on_sites(features, *context)
+    if not isinstance(features, Tensor):
+        return x
+    if features.device != x.coords.device:
+        x = x._moved(features, lambda coords: coords.to(features.device))
+    return x.with_features(features)
+
+
+# Activation checkpointing looks in here for the GPU whose random numbers it must replay.
+register_pytree_node(SparseTensor, lambda x: ([x.features], (x._sites, x._steps)), _from_leaves)
 
 
 def check_sparse(name: str, x: SparseTensor) -> None:
@@ -172,6 +191,7 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
     return on_sites(torch.cat([x.features for x in tensors], dim=1), first._sites, first._steps)
 
 
+@eager
 def collate(tensors: Sequence[SparseTensor]) -> SparseTensor:
     """Join the samples of tensors into one batch, in order. Its grid is the least that holds theirs."""
     _check_tensors(tensors)

@@ -12,6 +12,7 @@ from torch import Tensor
 from sparsepool.functional.active_pooling import pool_groups
 from sparsepool.functional.checks import check_choice, check_device, check_floats, check_integer, check_number
 from sparsepool.kernels.active_pooling import Groups
+from sparsepool.kernels.eager import eager
 from sparsepool.kernels.tables import Box
 from sparsepool.rules.arrays import as_integers, as_tensor
 from sparsepool.rules.geometry import INT32, MAX_DIMS, check_box
@@ -37,6 +38,7 @@ class Voxels:
         return Voxels(self.tensor.pin_memory(), self.inverse.pin_memory(), labels)
 
 
+@eager
 def voxelize(
     points: Tensor | np.ndarray,
     features: Tensor | np.ndarray,
@@ -79,6 +81,7 @@ def voxelize(
     return Voxels(on_sites(_merged(features, groups, reduce), sites), inverse, votes)
 
 
+@eager
 def coalesce(
     features: Tensor,
     coords: Tensor,

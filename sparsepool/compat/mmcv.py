@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from sparsepool import functional
 from sparsepool.functional.batch_norm import apply_norm
 from sparsepool.functional.checks import check_choice, check_integer, check_number, features_of
+from sparsepool.kernels.eager import eager
 from sparsepool.nn.batch_norm import state_of
 from sparsepool.nn.module import SparseModule
 from sparsepool.tensor import SparseTensor
@@ -50,6 +51,7 @@ class SyncBatchNorm(SparseModule, _NormBase):
         if self.affine:
             nn.init.uniform_(self.weight)
 
+    @eager
     def forward(self, input: Tensor | SparseTensor) -> Any:
         weight, bias, settings = state_of(self)
         if settings.training and self.group_size != 1:

@@ -9,11 +9,13 @@ from torch import Tensor
 from sparsepool.functional.checks import check_choice, check_device, check_floats, features_of
 from sparsepool.kernels import active_pooling as kernels
 from sparsepool.kernels.active_pooling import Groups
+from sparsepool.kernels.eager import eager
 from sparsepool.rules.arrays import as_integers
 from sparsepool.rules.pooling import group_rows, samples
 from sparsepool.tensor import SparseTensor, check_sparse
 
 
+@eager
 def active_pooling(
     features: Tensor | SparseTensor, table: Tensor | np.ndarray | str | None = None, mode: str = "mean"
 ) -> Tensor:
@@ -38,6 +40,7 @@ def active_pooling(
     return pool_groups(values, samples(features._sites), mode)
 
 
+@eager
 def broadcast(pooled: Tensor, x: SparseTensor) -> SparseTensor:
     """Give each site of `x` its sample's row of `pooled`, which is `[B, C]` for any C."""
     check_floats("pooled", pooled)

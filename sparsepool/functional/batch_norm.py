@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from sparsepool.functional.checks import check_number, check_vector, features_of
 from sparsepool.kernels import batch_norm as kernels
 from sparsepool.kernels.batch_norm import Norm
+from sparsepool.kernels.eager import eager
 from sparsepool.tensor import SparseTensor
 
 
@@ -138,6 +139,7 @@ def apply_norm(x: SparseTensor | Tensor, state: NormState, relu: bool = False) -
     return out.contiguous() if x.is_contiguous() else out
 
 
+@eager
 def batch_norm(
     x: SparseTensor | Tensor,
     running_mean: Tensor | None,

@@ -19,6 +19,7 @@ from sparsepool.kernels import conv as kernels
 from sparsepool.kernels.backends import KERNEL_DTYPES
 from sparsepool.kernels.batch_norm import Norm, widened
 from sparsepool.kernels.conv import Epilogue
+from sparsepool.kernels.eager import eager
 from sparsepool.rules.geometry import Sizes
 from sparsepool.rules.links import Links
 from sparsepool.tensor import SparseTensor, check_sparse, on_sites
@@ -135,6 +136,7 @@ def convolve_groups(
     return on_sites(out, route.sites, route.steps)
 
 
+@eager
 def submanifold_conv(
     x: SparseTensor, weight: Tensor, bias: Tensor | None = None, dilation: Sizes = 1, groups: int = 1
 ) -> SparseTensor:
@@ -143,6 +145,7 @@ def submanifold_conv(
     return convolve_groups(x, weight, bias, groups, routes.submanifold_route(x, size, dilation))
 
 
+@eager
 def conv(
     x: SparseTensor,
     weight: Tensor,
@@ -157,6 +160,7 @@ def conv(
     return convolve_groups(x, weight, bias, groups, routes.strided_route(x, size, stride, padding, dilation))
 
 
+@eager
 def inverse_conv(
     x: SparseTensor, weight: Tensor, bias: Tensor | None = None, groups: int = 1
 ) -> SparseTensor:
@@ -165,6 +169,7 @@ def inverse_conv(
     return convolve_groups(x, weight, bias, groups, routes.inverse_route(x, size))
 
 
+@eager
 def conv_transpose(
     x: SparseTensor,
     weight: Tensor,

@@ -16,9 +16,11 @@ from sparsepool.functional.checks import (
 )
 from sparsepool.kernels import focal_loss as kernels
 from sparsepool.kernels.backends import serves
+from sparsepool.kernels.eager import eager
 from sparsepool.tensor import SparseTensor
 
 
+@eager
 def softmax_focal_loss(
     logits: Tensor | SparseTensor,
     target: Tensor,
@@ -61,6 +63,7 @@ def softmax_focal_loss(
     return loss.view(target.shape) if logits.ndim > 2 and reduction == "none" else loss
 
 
+@eager
 def sigmoid_focal_loss(
     inputs: Tensor | SparseTensor,
     targets: Tensor,

@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from sparsepool.functional.checks import check_device, check_floats
 from sparsepool.kernels.batch_norm import widened
+from sparsepool.kernels.eager import eager
 from sparsepool.rules.arrays import as_integers, as_tensor
 from sparsepool.rules.corners import corner_rows
 from sparsepool.tensor import SparseTensor, check_sparse
@@ -17,6 +18,7 @@ _FAR = 2.0**33  # Past every site, and safe to make an integer of.
 _CHUNK_ELEMENTS = 2**24
 
 
+@eager
 def interpolate(
     x: SparseTensor, points: Tensor | np.ndarray, batch: Tensor | np.ndarray | None = None
 ) -> Tensor:

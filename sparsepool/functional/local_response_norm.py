@@ -9,11 +9,13 @@ from torch.autograd.function import once_differentiable
 from sparsepool.functional.checks import check_integer, check_number, features_of
 from sparsepool.kernels import local_response_norm as kernels
 from sparsepool.kernels.backends import serves
+from sparsepool.kernels.eager import eager
 from sparsepool.tensor import SparseTensor
 
 Input = TypeVar("Input", Tensor, SparseTensor)
 
 
+@eager
 def local_response_norm(
     x: Input, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, dim: int = 1
 ) -> Input:

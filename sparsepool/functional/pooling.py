@@ -11,6 +11,7 @@ from sparsepool.functional.checks import check_floats
 from sparsepool.functional.graph import graph_is_retained
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import pooling as kernels
+from sparsepool.kernels.eager import eager
 from sparsepool.rules.geometry import Sizes
 from sparsepool.rules.links import Links
 from sparsepool.tensor import SparseTensor, check_sparse, on_sites
@@ -56,6 +57,7 @@ def _pool_windows(
     return pool(_features(x), routes.strided_route(x, kernel_size, stride, padding, dilation), mode)
 
 
+@eager
 def max_pool(
     x: SparseTensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1
 ) -> SparseTensor:
@@ -63,6 +65,7 @@ def max_pool(
     return _pool_windows("max", x, kernel_size, stride, padding, dilation)
 
 
+@eager
 def avg_pool(
     x: SparseTensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1
 ) -> SparseTensor:
@@ -70,6 +73,7 @@ def avg_pool(
     return _pool_windows("mean", x, kernel_size, stride, padding, dilation)
 
 
+@eager
 def sum_pool(
     x: SparseTensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1
 ) -> SparseTensor:
@@ -77,6 +81,7 @@ def sum_pool(
     return _pool_windows("sum", x, kernel_size, stride, padding, dilation)
 
 
+@eager
 def unpool(x: SparseTensor) -> SparseTensor:
     """Back over the last strided layer: each of its input sites sums the sites whose window held it."""
     return pool(_features(x), routes.inverse_route(x), "sum")

@@ -9,8 +9,10 @@ from torch import Tensor
 from sparsepool.functional.checks import check_choice, check_floats, check_integer
 from sparsepool.kernels import psa_mask as kernels
 from sparsepool.kernels.backends import serves
+from sparsepool.kernels.eager import eager
 
 
+@eager
 def psa_mask(x: Tensor, mode: str, mask_size: int | Sequence[int]) -> Tensor:
     """Turn a mask centred on each position into attention between all positions of the map.
 

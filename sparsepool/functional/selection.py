@@ -5,6 +5,7 @@ from torch import Tensor
 
 from sparsepool.functional.active_pooling import pool_groups
 from sparsepool.functional.checks import check_device, check_floats
+from sparsepool.kernels.eager import eager
 from sparsepool.kernels.tables import Box
 from sparsepool.rules.geometry import check_box
 from sparsepool.rules.pooling import distinct_sites
@@ -13,6 +14,7 @@ from sparsepool.rules.sites import Sites
 from sparsepool.tensor import SparseTensor, check_sparse, on_sites
 
 
+@eager
 def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
     """The rows of `x` where `keep`, bool `[N]`, is true, in their order. Counting them is a host read."""
     check_sparse("x", x)
@@ -27,6 +29,7 @@ def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
     return on_sites(x.features.index_select(0, rows), sites, x._steps)
 
 
+@eager
 def union(x: SparseTensor, y: SparseTensor) -> SparseTensor:
     """`x + y` on every site that is active in either, sorted. They must be on the same grid."""
     for name, operand in ("x", x), ("y", y):

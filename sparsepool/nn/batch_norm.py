@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from sparsepool.functional.batch_norm import NormState, Settings, apply_norm
 from sparsepool.functional.checks import check_integer, check_number
+from sparsepool.kernels.eager import eager
 from sparsepool.nn.module import SparseModule
 from sparsepool.tensor import SparseTensor
 
@@ -63,6 +64,7 @@ class BatchNorm(SparseModule):
                 state_dict.setdefault(f"{prefix}state.{key}", state_dict.pop(prefix + key))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
+    @eager
     def forward(self, x: SparseTensor | Tensor) -> Any:
         return apply_norm(x, state_of(self))
 

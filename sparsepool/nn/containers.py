@@ -3,11 +3,13 @@
 from collections.abc import Container
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from sparsepool.functional.batch_norm import apply_norm
 from sparsepool.functional.conv import computed_features, convolve, kernel_size_of
+from sparsepool.kernels.eager import call_eagerly, eager
 from sparsepool.nn.batch_norm import TORCH_NORMS, BatchNorm, SyncBatchNorm, state_of
 from sparsepool.nn.conv import FUSIBLE
 from sparsepool.nn.module import SparseModule
@@ -84,6 +86,8 @@ class ConvBlock(SparseModule):
         self.conv, self.norm, self.relu = conv, norm, bool(relu)
 
     def forward(self, x: SparseTensor, residual: SparseTensor | None = None) -> SparseTensor:
+        if torch.compiler.is_dynamo_compiling():
+            return call_eagerly(ConvBlock.forward, self, x, residual)
         modules: Any = self._modules
         conv, norm = modules["conv"], modules["norm"]
         if _can_fuse(conv, norm):
@@ -100,6 +104,7 @@ class ConvBlock(SparseModule):
 class Sequential(SparseModule, nn.Sequential):
     """Torch's `Sequential` for sparse and plain modules alike. It fuses convolution, norm and ReLU."""
 
+    @eager
     def forward(self, x: SparseTensor | Tensor) -> Any:
         pending: list[Any] = [None, None, *reversed(self._modules.values())]
         while len(pending) > 2:

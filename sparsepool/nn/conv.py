@@ -10,6 +10,7 @@ from sparsepool.functional import routes
 from sparsepool.functional.checks import check_integer
 from sparsepool.functional.conv import convolve_groups, kernel_size_of
 from sparsepool.functional.routes import Route
+from sparsepool.kernels.eager import call_eagerly, eager
 from sparsepool.nn.module import SparseModule
 from sparsepool.rules.geometry import Sizes, strided_geometry, submanifold_geometry
 from sparsepool.tensor import SparseTensor
@@ -52,6 +53,8 @@ class Convolution(SparseModule):
         raise NotImplementedError
 
     def forward(self, x: SparseTensor) -> SparseTensor:
+        if torch.compiler.is_dynamo_compiling():
+            return call_eagerly(Convolution.forward, self, x)
         weight, groups = self.weight, self.groups
         return convolve_groups(
             x, weight, self.bias, groups, self._route(x, kernel_size_of(x, weight, groups))
@@ -164,6 +167,7 @@ class _ConvTranspose(Convolution):
             x, size, self.stride, self.padding, self.output_padding, self.dilation, target
         )
 
+    @eager
     def forward(self, x: SparseTensor, target: SparseTensor | None = None) -> SparseTensor:
         route = self._route(x, kernel_size_of(x, self.weight, self.groups), target)
         return convolve_groups(x, self.weight, self.bias, self.groups, route)

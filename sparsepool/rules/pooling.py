@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from sparsepool.kernels.active_pooling import Groups
+from sparsepool.kernels.eager import eager
 from sparsepool.rules.arrays import as_integers
 from sparsepool.rules.geometry import INT32, integer
 from sparsepool.rules.rulebook import Array
@@ -42,6 +43,7 @@ def distinct_sites(repeating: Sites) -> tuple[Sites, Groups]:
     return Sites(distinct, repeating.spatial_shape, repeating.batch_size), Groups(order, starts, owners)
 
 
+@eager
 def active_pooling_table(coords: Array, batch_size: int | None = None) -> Array:
     """int32 `[batch_size, 1 + max_active]`: each sample's count, then its row numbers ascending, then zeros.
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsepool.kernels import rules_numpy
+from sparsepool.kernels.eager import eager
 from sparsepool.rules.geometry import Sizes, strided_geometry, submanifold_geometry
 from sparsepool.rules.links import Links
 from sparsepool.rules.sites import Sites, make_sites
@@ -60,12 +61,14 @@ def _sites(coords: np.ndarray | Tensor, spatial_shape: Sequence[int] | None = No
     return make_sites(torch.from_numpy(native), spatial_shape, builder=rules_numpy)
 
 
+@eager
 def submanifold(coords: Array, kernel_size: Sizes, dilation: Sizes = 1) -> Rulebook[Array]:
     """The rulebook of a convolution whose output sites are its input sites, row for row."""
     sites = _sites(coords)
     return Rulebook(sites.links(sites, submanifold_geometry(sites.dims, kernel_size, dilation)), coords)
 
 
+@eager
 def convolution(
     coords: Array,
     kernel_size: Sizes,

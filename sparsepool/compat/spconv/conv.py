@@ -16,6 +16,7 @@ from sparsepool.functional.batch_norm import NormState, apply_norm
 from sparsepool.functional.checks import check_integer, check_vector
 from sparsepool.functional.conv import computed_features, convolve, convolve_groups, kernel_size_of
 from sparsepool.functional.routes import Route
+from sparsepool.kernels.eager import eager
 from sparsepool.kernels.tables import Axes, Geometry
 from sparsepool.rules.geometry import Sizes, per_axis, submanifold_geometry
 from sparsepool.tensor import SparseTensor, on_sites
@@ -116,6 +117,7 @@ class SparseConvolution(WindowLayer):
     def is_inverseable(self) -> bool:
         return self.indice_key is not None and not self.subm
 
+    @eager
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         y = self._convolve(input)
         return y if add_input is None else y + add_input

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparsepool.compat.spconv._indices import Indices, Snapshot
 from sparsepool.compat.spconv._repeats import distinct
+from sparsepool.kernels.eager import eager
 from sparsepool.kernels.tables import Geometry
 from sparsepool.tensor import SparseTensor, check_features, on_sites
 
@@ -139,6 +140,7 @@ class SparseConvTensor:
     def find_indice_pair(self, key: Any) -> IndiceData | None:
         return self.indice_dict.get(key)
 
+    @eager
     def dense(self, channels_first: bool = True) -> Tensor:
         """`[B, C, *spatial_shape]`, or with the channels last. A repeated site shows its last row."""
         x, snapshot = checked(self)

@@ -7,10 +7,12 @@ import torch
 from sparsepool.compat.spconv._indices import Indices, Snapshot
 from sparsepool.compat.spconv._window import moved
 from sparsepool.compat.spconv.core import SparseConvTensor, checked
+from sparsepool.kernels.eager import eager
 from sparsepool.tensor import SparseTensor
 from sparsepool.voxels import coalesce
 
 
+@eager
 def operands(tensors: Sequence[SparseConvTensor], summed: bool) -> list[SparseTensor]:
     """Tensors that share a grid and, if they are to be `summed`, a channel count."""
     if not isinstance(tensors, Sequence):
@@ -25,6 +27,7 @@ def operands(tensors: Sequence[SparseConvTensor], summed: bool) -> list[SparseTe
     return parts
 
 
+@eager
 def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     """The sum on all sites that any of the tensors has, sorted.
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sparsepool.compat.spconv.core import SparseConvTensor
 from sparsepool.functional.batch_norm import apply_norm
+from sparsepool.kernels.eager import eager
 from sparsepool.nn.batch_norm import state_of
 from sparsepool.nn.containers import NORMS, RELUS, is_plain
 
@@ -102,6 +103,7 @@ class SparseSequential(SparseModule):
             raise KeyError(f"the name '{len(self)}' is taken; give this module another.")
         self.add_module(str(len(self)) if name is None else name, module)
 
+    @eager
     def forward(self, input: Any) -> Any:
         x = input
         pending: list[Any] = [None, None, *reversed(self._modules.values())]

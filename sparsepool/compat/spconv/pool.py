@@ -14,6 +14,7 @@ from sparsepool.functional.pooling import pool
 from sparsepool.functional.routes import Route
 from sparsepool.kernels.active_pooling import Groups
 from sparsepool.kernels.batch_norm import widened
+from sparsepool.kernels.eager import eager
 from sparsepool.rules.geometry import Sizes
 
 
@@ -37,6 +38,7 @@ class _Pool(WindowLayer):
         super().__init__(ndim, sizes, indice_key, algo, record_voxel_count, name)
         self.subm = False
 
+    @eager
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         x, source = checked(input)
         if x._sites.dims != self.ndim:
@@ -124,6 +126,7 @@ class SparseAvgPool4d(_FixedAxes, SparseAvgPool):
 class SparseGlobalMaxPool(SparseModule):
     """The greatest of each sample's rows, as `[B, C]`. It may be negative, and is 0 for an empty sample."""
 
+    @eager
     def forward(self, input: SparseConvTensor) -> Tensor:
         return active_pooling(checked(input)[0], mode="max")
 
@@ -131,5 +134,6 @@ class SparseGlobalMaxPool(SparseModule):
 class SparseGlobalAvgPool(SparseModule):
     """The mean of each sample's rows, as `[B, C]`. It is 0 for an empty sample."""
 
+    @eager
     def forward(self, input: SparseConvTensor) -> Tensor:
         return active_pooling(checked(input)[0], mode="mean")
