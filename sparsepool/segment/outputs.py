@@ -1,0 +1,43 @@
+"""Where each scan's labels go."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from sparsepool.data.formats import las
+from sparsepool.data.layouts import VERTICES, ends_with, is_scannet, scan_name
+
+
+def output_paths(scans: Sequence[Path], out: Path, suffix: str | None) -> list[Path]:
+    """`out` is the file for a single scan, or else a folder. In a folder the files end in `suffix`."""
+    if out.suffix and not out.is_dir():
+        if len(scans) > 1:
+            raise ValueError(f"{out}: there are {len(scans)} scans, so --out must be a folder; see --format")
+        if suffix not in (None, out.suffix.lower()):
+            raise ValueError(f"{out}: --format is {suffix}, so --out must end in that or be a folder")
+        return [out]
+    scans = [Path(os.path.abspath(scan)) for scan in scans]
+    names = [_name(scan, suffix or _usual_suffix(scan)) for scan in scans]
+    if len(set(names)) < len(names):  # Equal names in different folders keep their folders.
+        root = os.path.commonpath([scan.parent for scan in scans])
+        names = [scan.parent.relative_to(root) / name for scan, name in zip(scans, names, strict=True)]
+    owners: dict[Path, Path] = {}
+    for scan, name in zip(scans, names, strict=True):
+        if owners.setdefault(name, scan) != scan:
+            raise ValueError(f"{owners[name]} and {scan} would both be written to {out / name}")
+    return [out / name for name in names]
+
+
+def _usual_suffix(scan: Path) -> str:
+    if is_scannet(scan) and not ends_with(scan, VERTICES):
+        return ".txt"
+    if ends_with(scan, *las.SUFFIXES):
+        return scan.suffix.lower()
+    return ".label" if ends_with(scan, ".bin") else ".ply"
+
+
+def _name(scan: Path, suffix: str) -> Path:
+    name = scan_name(scan) + suffix
+    if suffix == ".label" and scan.match("sequences/*/velodyne/*"):  # as SemanticKITTI's benchmark takes them
+        return Path("sequences", scan.parts[-3], "predictions", name)
+    return Path(name)
