@@ -144,7 +144,7 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     choice("seed", "of the weights, the order and the augmentation", type=_WHOLE, metavar="N")
 
     add = parser.add_argument_group("pace", "These leave the weights as they are.").add_argument
-    add("--workers", type=_WHOLE, metavar="N", help="loading processes (up to 8 with a GPU, else 0)")
+    add("--workers", type=_WHOLE, metavar="N", help="loading processes (up to 12 with a GPU, else 0)")
     add("--cache", type=_AMOUNT, default=2, metavar="GB", help="scans to keep in memory (%(default)s)")
     add("--val-every", type=_COUNT, metavar="STEPS", help="(a tenth of the run, at least 100)")
     add("--save-every", type=_AMOUNT, default=120, metavar="SECONDS", help="(%(default)s)")

@@ -49,7 +49,7 @@ def train(args: Namespace, process: Process) -> None:
             f"{len(seen):,} of the validation scans are training scans too, which flatters the scores"
         )
     # On the CPU, workers would take cores from the kernels.
-    workers = min(process.cores - 1, 8) if process.device.type == "cuda" else 0
+    workers = min(process.cores - 1, 12) if process.device.type == "cuda" else 0
     val_every = args.val_every or max(plan.recipe.steps // 10, 100)
     pace = Pace(workers if args.workers is None else args.workers, val_every, args.save_every)
     metrics = Trainer(plan, args.out, process, resumed).train(pace)
