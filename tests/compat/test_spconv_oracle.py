@@ -9,6 +9,7 @@ import torch
 from spconv_cases import assert_same_tensor, detection_backbone, in_site_order, random_chain, random_indices
 from tolerance import assert_close
 
+from benchmarks import spconv_unet
 from sparsepool.compat import spconv
 
 SEEDS = range(24)
@@ -74,6 +75,22 @@ def test_detection_backbone(device, request, reference, training):
     assert_close(grid, expected)
     for name, tensor in ours.state_dict().items():
         assert_close(tensor, theirs.state_dict()[name], torch.float32)
+
+
+@pytest.mark.parametrize("reference", ["spconv", "float64"])
+def test_unet(device, request, reference):
+    lib = request.getfixturevalue("oracle") if reference == "spconv" else spconv
+    dtype = torch.float32 if reference == "spconv" else torch.float64
+    theirs, ours = spconv_unet.build(lib).to(dtype).eval(), spconv_unet.build(spconv).eval()
+    for weight in theirs.parameters():
+        if weight.dim() > 1:
+            weight.data *= 2  # Or the signal would fade before it reached the deeper levels.
+    ours.to(device).load_state_dict(theirs.state_dict(), strict=True)
+    shape = [33, 18, 16]  # Odd sizes lose sites on the way down.
+    features, indices = torch.randn(1500, 6), random_indices(1500, shape)
+    with torch.inference_mode():
+        logits = ours(features.to(device), indices.to(device), shape, 2)
+        assert_close(logits, theirs(features.to(dtype), indices, shape, 2))
 
 
 @pytest.mark.parametrize("repeats", [0, 30])

@@ -1,7 +1,7 @@
 """spconv's indices, which a model may edit at any time, and the checked sites that the layers read."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,13 +41,13 @@ class Indices:
 
     __slots__ = ("_snapshot", "_tensor", "_version")
 
-    def __init__(self, tensor: Tensor | None = None, snapshot: Snapshot | None = None) -> None:
+    def __init__(self, tensor: Any, snapshot: Snapshot | None = None) -> None:
+        """`tensor` is None for a layer's output, and else whatever the user gave."""
         self._tensor, self._snapshot = tensor, snapshot
         self._version: int | None = None  # The tensor's, when it last equalled the snapshot.
 
     def tensor(self) -> Tensor:
-        if self._tensor is None:
-            assert self._snapshot is not None
+        if self._tensor is None and self._snapshot:
             with torch.inference_mode(False):  # Or torch would not count the writes.
                 self._tensor = self._snapshot.sites.coords.clone()
         self._version = None

@@ -18,9 +18,8 @@ from sparsepool.kernels.batch_norm import widened
 from sparsepool.kernels.conv import Epilogue
 from sparsepool.kernels.tables import Geometry, Pairs, Sorted, Table
 from sparsepool.rules.links import Links
-from sparsepool.rules.pooling import group_rows
+from sparsepool.rules.pooling import distinct_sites, group_rows
 from sparsepool.rules.sites import Sites
-from sparsepool.voxels import distinct_sites
 
 
 def distinct(sites: Sites) -> tuple[Sites, Groups]:
@@ -97,7 +96,7 @@ class RepeatConv(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, links: RepeatLinks) -> Tensor:
-        x, ctx.links = kernels.readable(x), links
+        x, weight, ctx.links = kernels.readable(x), weight.contiguous(), links
         ctx.save_for_backward(x, weight)
         return kernels.conv(x, weight, links, False, Epilogue(bias))
 

@@ -1,7 +1,7 @@
 """spconv's convolutions. A weight is `[out, *kernel, in / groups]`, as ours is."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,10 @@ from sparsepool.compat.spconv.core import ConvAlgo, IndiceData, SparseConvTensor
 from sparsepool.compat.spconv.modules import FUSIBLE
 from sparsepool.functional.active_pooling import pool_groups, spread_groups
 from sparsepool.functional.batch_norm import NormState, apply_norm
-from sparsepool.functional.checks import check_integer, check_vector
+from sparsepool.functional.checks import check_floats, check_integer, check_vector
 from sparsepool.functional.conv import computed_features, convolve, convolve_groups, kernel_size_of
-from sparsepool.functional.routes import Route
+from sparsepool.functional.groups import bundles
+from sparsepool.functional.routes import Route, submanifold_route
 from sparsepool.kernels.eager import eager
 from sparsepool.kernels.tables import Axes, Geometry
 from sparsepool.rules.geometry import Sizes, per_axis, submanifold_geometry
@@ -25,15 +26,20 @@ from sparsepool.tensor import SparseTensor, on_sites
 Tail = tuple[NormState | None, bool]
 
 
+class _Job(NamedTuple):
+    """One call of a layer, once it is checked."""
+
+    input: SparseConvTensor
+    x: SparseTensor
+    source: Snapshot
+    weight: Tensor
+    size: Axes
+    tail: Tail
+
+
 def _finished(features: Tensor, tail: Tail) -> Tensor:
     norm, relu = tail
     return features if norm is None else apply_norm(features, norm, relu)
-
-
-def _ungrouped(weight: Tensor, groups: int) -> Tensor:
-    """The same convolution as one group, with zeros between the blocks."""
-    blocks = weight.unflatten(0, (groups, -1)).movedim(0, -1)
-    return blocks.diag_embed(dim1=0, dim2=-2).flatten(0, 1).flatten(-2)
 
 
 class SparseConvolution(WindowLayer):
@@ -122,77 +128,84 @@ class SparseConvolution(WindowLayer):
         y = self._convolve(input)
         return y if add_input is None else y + add_input
 
-    def _convolve(
-        self, input: SparseConvTensor, norm: NormState | None = None, relu: bool = False
-    ) -> SparseConvTensor:
+    def _convolve(self, input: SparseConvTensor, tail: Tail = (None, False)) -> SparseConvTensor:
         check_tensor(input)
         earlier = input.indice_dict.get(self.indice_key)
         x, source = checked(input, earlier._target if earlier else None)
-        weight, tail = self.weight, (norm, relu)
+        weight = self.weight
         size = kernel_size_of(x, weight, self.groups)
+        job = _Job(input, x, source, weight, size, tail)
         if self.conv1x1:
-            return input.replace_feature(self._pointwise(x, weight, size, tail))
+            return self._pointwise(job)
         if self.subm:
-            geometry = submanifold_geometry(len(size), size, (*self.dilation,))
-            if earlier:
-                self._check_shared_key(earlier, geometry, source)
-            y = input.replace_feature(self._submanifold(x, weight, source, geometry, tail))
-            y.indice_dict = y.indice_dict.copy()
-            if self.indice_key is not None and not (earlier and earlier._source is source):
-                indices = input._indices
-                y.indice_dict[self.indice_key] = IndiceData(
-                    geometry, False, source, source, indices, indices, True
-                )
-            return y
-        if self.inverse:
-            step = self._step_to_undo(earlier, size, source)
-            # The indices from before the step come back, unless they have been edited since.
-            indices, fine = step._source_indices, step._source
-            indices = indices if indices.hold(fine) else Indices(None, fine)
-            return moved(input, self._undone(x, weight, step, tail), indices, fine)
-        geometry = self._new_geometry(input, len(size), size)
-        if source.repeats:
-            sites, groups = distinct(source.sites)
-            x = on_sites(pool_groups(x.features, groups, "sum"), sites)
-        target = x._sites.reached(geometry, self._extra_cells(geometry) if self.transposed else None)
-        route = route_between(x._sites, target, geometry, self.transposed)
-        return self._stepped(input, source, route, self._along(x, weight, route, tail))
+            return self._submanifold(job, earlier)
+        return self._inverse(job, earlier) if self.inverse else self._onto_new_sites(job)
 
-    def _along(self, x: SparseTensor, weight: Tensor, route: Route, tail: Tail) -> Tensor:
+    def _along(self, route: Route, x: SparseTensor, weight: Tensor, tail: Tail) -> Tensor:
         if self.groups > 1:
             return _finished(convolve_groups(x, weight, self.bias, self.groups, route).features, tail)
         norm, relu = tail
         return convolve(computed_features(x, weight), weight, self.bias, route, norm, None, relu).features
 
-    def _pointwise(self, x: SparseTensor, weight: Tensor, size: Axes, tail: Tail) -> Tensor:
+    def _pointwise(self, job: _Job) -> SparseConvTensor:
+        input, x, _, weight, size, tail = job
         if self.groups == 1:
             # spconv reads this weight's memory as [in, out], and its checkpoints were trained so.
             weight = weight.reshape(weight.shape[-1], *size, -1).transpose(0, -1)
-        route = route_between(x._sites, x._sites, submanifold_geometry(len(size), size, 1), False)
-        return self._along(x, weight, route, tail)
+        return input.replace_feature(self._along(submanifold_route(x, size, 1), x, weight, tail))
 
-    def _submanifold(
-        self, x: SparseTensor, weight: Tensor, source: Snapshot, geometry: Geometry, tail: Tail
-    ) -> Tensor:
-        sites, repeats = source
-        if not repeats:
-            return self._along(x, weight, Route(sites.links(sites, geometry), False, sites, ()), tail)
+    def _submanifold(self, job: _Job, earlier: IndiceData | None) -> SparseConvTensor:
+        input, x, source, weight, size, tail = job
+        geometry, keys = submanifold_geometry(len(size), size, (*self.dilation,)), input.indice_dict.copy()
+        if earlier:
+            self._check_shared_key(earlier, geometry, source)
+        if self.indice_key is not None and not (earlier and earlier._source is source):
+            indices = input._indices
+            keys[self.indice_key] = IndiceData(geometry, False, source, source, indices, indices, True)
+        if source.repeats:
+            features = self._over_repeats(job, geometry)
+        else:
+            features = self._along(route_between(x._sites, x._sites, geometry, False), x, weight, tail)
+        y = input.replace_feature(features)
+        y.indice_dict = keys
+        return y
+
+    def _over_repeats(self, job: _Job, geometry: Geometry) -> Tensor:
+        _, x, (sites, repeats), weight, _, tail = job
         links = sites.cache.get(("repeats", geometry), RepeatLinks, sites, repeats, geometry)
         if not (x.features.requires_grad and torch.is_grad_enabled()):
-            return self._along(x, weight, Route(links, False, sites, ()), tail)
+            return self._along(Route(links, False, sites, ()), x, weight, tail)
         features = computed_features(x, weight)
-        bias = check_vector("bias", self.bias, len(weight), features)
-        weight = weight if self.groups == 1 else _ungrouped(weight, self.groups)
-        return _finished(RepeatConv.apply(features, weight.contiguous(), bias, links), tail)
+        whole = (features, weight, check_vector("bias", self.bias, len(weight), features))
+        if self.groups == 1:
+            return _finished(RepeatConv.apply(*whole, links), tail)
+        parts = [RepeatConv.apply(*bundle, links) for bundle in bundles(*whole, self.groups)]
+        return _finished(torch.cat(parts, dim=1), tail)
 
-    def _undone(self, x: SparseTensor, weight: Tensor, step: IndiceData, tail: Tail) -> Tensor:
-        fine, repeats = step._source
-        # The table serves every row of a repeated site, but the table for the gradient finds only the first.
-        fine, groups = distinct(fine) if repeats and torch.is_grad_enabled() else (fine, None)
-        route = route_between(step._target.sites, fine, step._geometry, not step._transposed)
+    def _onto_new_sites(self, job: _Job) -> SparseConvTensor:
+        input, x, source, weight, size, tail = job
+        geometry = self._new_geometry(input, len(size), size)
+        if source.repeats:
+            sites, groups = distinct(source.sites)
+            x = on_sites(pool_groups(check_floats("features", x.features), groups, "sum"), sites)
+        target = x._sites.reached(geometry, self._extra_cells(geometry) if self.transposed else None)
+        route = route_between(x._sites, target, geometry, self.transposed)
+        return self._stepped(input, source, route, self._along(route, x, weight, tail))
+
+    def _inverse(self, job: _Job, earlier: IndiceData | None) -> SparseConvTensor:
+        input, x, source, weight, size, tail = job
+        step = self._step_to_undo(earlier, size, source)
+        before, indices = step._source, step._source_indices
+        # The table serves every row of a repeated site, but the gradient's table finds only the first.
+        merges = before.repeats and torch.is_grad_enabled()
+        sites, groups = distinct(before.sites) if merges else (before.sites, None)
+        route = route_between(step._target.sites, sites, step._geometry, not step._transposed)
         if groups is None:
-            return self._along(x, weight, route, tail)
-        return _finished(spread_groups(self._along(x, weight, route, (None, False)), groups), tail)
+            features = self._along(route, x, weight, tail)
+        else:
+            features = _finished(spread_groups(self._along(route, x, weight, (None, False)), groups), tail)
+        # The same tensor of indices comes back, unless it has been edited since.
+        return moved(input, features, indices if indices.hold(before) else Indices(None, before), before)
 
     def _extra_cells(self, geometry: Geometry) -> Axes:
         """The output padding that gives spconv's transposed grid, which takes no account of dilation."""

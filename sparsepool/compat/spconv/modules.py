@@ -112,7 +112,7 @@ class SparseSequential(SparseModule):
             if not isinstance(x, SparseConvTensor):
                 x = module(x)
             elif is_plain(module, FUSIBLE) and is_plain(pending[-1], NORMS):
-                x = module._convolve(x, state_of(pending.pop()), _pop_relu(pending))
+                x = module._convolve(x, (state_of(pending.pop()), _pop_relu(pending)))
             elif is_spconv_module(module):
                 x = module(x)
             elif is_plain(module, NORMS):

@@ -10,9 +10,9 @@ from torch import Tensor
 from sparsepool.functional.checks import check_floats, check_integer
 from sparsepool.kernels.tables import Box
 from sparsepool.rules.geometry import MAX_DIMS, check_box
+from sparsepool.rules.pooling import distinct_sites
 from sparsepool.rules.site_list import SiteList
 from sparsepool.rules.sites import Sites
-from sparsepool.voxels import distinct_sites
 
 
 class PointToVoxel:
