@@ -90,10 +90,12 @@ void find_runs(const FindNeighborsArgs& args, int64_t begin, int64_t end) {
           positions[run] ? positions[run] : std::lower_bound(inputs, inputs_end, cell);
       while (input < inputs_end && *input < cell) ++input;
       positions[run] = input;
-      for (int left = length; left > 0 && input < inputs_end; --left, ++input) {
+      for (int next = 0; next < length && input < inputs_end; ++input) {
         const uint64_t step = input->at[1 + kLast] - start;
         cell.at[1 + kLast] = input->at[1 + kLast];
         if (!((*input == cell) & (step < static_cast<uint64_t>(length)))) break;
+        if (static_cast<int>(step) < next) continue;  // A later row of a repeated site.
+        next = step + 1;
         const int offset = run * length + step;
         args.neighbors[offset * args.pitch + slot] = args.order ? args.order[input - inputs] : input - inputs;
         args.masks[offset / 32 * args.pitch + slot] |= 1u << offset % 32;

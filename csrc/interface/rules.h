@@ -86,7 +86,8 @@ struct CellsToSitesArgs {
 };
 void cells_to_sites(const CellsToSitesArgs& args, const Launch& launch);
 
-// Fills a table whose slots are the output sites in sorted order.
+// Fills a table whose slots are the output sites in sorted order. Either list may repeat a site: each output
+// row gets its slot, and of the input rows the first is the neighbour.
 struct FindNeighborsArgs {
   const int32_t* outputs;  // [slots, 1 + dims], sorted
   int64_t slots;
