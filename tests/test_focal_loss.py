@@ -145,7 +145,9 @@ def test_kernels_keep_no_softmax_for_backward():
 @pytest.mark.parametrize("shape", [(0, 4), (), (129, 3), (2, 5, 512)])
 @pytest.mark.parametrize(("alpha", "gamma"), [(0.25, 2), (-1, 0), (1, 0.5)])
 def test_sigmoid_matches_binary_cross_entropy(device, dtype, reduction, shape, alpha, gamma):
-    targets = torch.tensor([1, 0, 0.3, 0.9])[torch.randint(4, shape)].to(device)
+    targets = torch.tensor([1, 0, 0.3, 0.9])[torch.randint(4, shape)].to(
+        device, dtype if gamma else torch.float32
+    )
     logits = random_logits(shape, device, dtype)
     assert_matches(sigmoid_focal_loss, sigmoid_reference, logits, targets, alpha, gamma, reduction)
 

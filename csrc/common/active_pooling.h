@@ -4,10 +4,23 @@
 // the level below, and is worked out only if they all belong to one group.
 #pragma once
 
-#include "common/exponential.h"
+#include <cstring>
+
 #include "interface/active_pooling.h"
 
 namespace sparsepool {
+
+HOST_DEVICE int32_t bits_of(float value) {
+  int32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+HOST_DEVICE float float_of(int32_t bits) {
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
 
 struct Sum {
   float value;

@@ -9,36 +9,40 @@
 namespace sparsepool {
 
 struct Focal {
-  float loss;
-  float slope;  // by the logit
+  Real loss;
+  Real slope;  // by the logit
 };
 
 // Both probabilities come from the smaller one's odds, so that neither is 1 minus a number near 1.
-HOST_DEVICE Focal binary_focal(float logit, float target, float gamma, float weight) {
-  const float odds = fast_exp(-fabsf(logit)), likely = fast_reciprocal(1 + odds), unlikely = odds * likely;
-  const float yes = logit > 0 ? likely : unlikely, no = logit > 0 ? unlikely : likely;
-  const float entropy = fast_log1p(odds) + logit * (logit > 0 ? 1 - target : -target);
-  const float too_high = yes * (1 - target), too_low = no * target;
-  const float miss = too_high + too_low < FLT_MIN ? FLT_MIN : too_high + too_low;
-  const float focus = weight * fast_exp2(gamma * fast_log2(miss));
-  const float miss_slope = yes * no * fast_reciprocal(miss) * (1 - 2 * target);  // of log(miss)
-  const float focus_term = odds > 0 ? gamma * entropy * miss_slope : 0;          // entropy may be infinite
+HOST_DEVICE Focal binary_focal(Real logit, Real target, float gamma, Real weight) {
+  const auto positive = logit > 0.f;
+  const Real odds = fast_exp(positive ? -logit : logit);
+  const Real likely = fast_reciprocal(1.f + odds), unlikely = odds * likely;
+  const Real yes = positive ? likely : unlikely, no = positive ? unlikely : likely;
+  const Real entropy = fast_log1p(odds) + logit * (positive ? 1.f - target : -target);
+  const Real too_high = yes * (1.f - target), too_low = no * target;
+  const Real miss = too_high + too_low < FLT_MIN ? FLT_MIN : too_high + too_low;
+  const Real focus = weight * fast_exp2(gamma * fast_log2(miss));
+  const Real miss_slope = yes * no * fast_reciprocal(miss) * (1.f - 2.f * target);  // of log(miss)
+  const Real focus_term = odds > 0.f ? gamma * entropy * miss_slope : 0.f;          // entropy may be infinite
   return {focus * entropy, focus * (too_high - too_low + focus_term)};
 }
 
-HOST_DEVICE Focal sigmoid_focal(float logit, float target, float gamma, float alpha) {
-  return binary_focal(logit, target, gamma, alpha < 0 ? 1 : alpha * target + (1 - alpha) * (1 - target));
+HOST_DEVICE Focal sigmoid_focal(Real logit, Real target, float gamma, float alpha) {
+  const float of_zero = alpha < 0 ? 1 : 1 - alpha, of_one = alpha < 0 ? 1 : alpha;
+  return binary_focal(logit, target, gamma, of_one * target + of_zero * (1.f - target));
 }
 
 // A softmax's loss is the binary one of "any other class", whose logit follows from theirs: their greatest is
 // `shift`, and exp(x - shift) sums to `sum` over them. With none that is finite, the sum is 0.
-HOST_DEVICE Focal softmax_focal(float label_logit, float shift, float sum, float gamma, float weight) {
-  const float others = shift - label_logit + kLn2 * fast_log2(sum);
-  return binary_focal(others < -FLT_MAX ? -FLT_MAX : others, 0, gamma, weight);
+HOST_DEVICE Focal softmax_focal(Real label_logit, Real shift, Real sum, float gamma, Real weight) {
+  const Real others = shift - label_logit + kLn2 * fast_log2(sum);
+  return binary_focal(others < -FLT_MAX ? -FLT_MAX : others, Real{}, gamma, weight);
 }
 
-HOST_DEVICE FocalRow focal_row(int label, float shift, float sum, float slope) {
-  return {label, -slope, shift, sum > 0 ? slope * fast_reciprocal(sum) : slope};
+// FocalRow::scale
+HOST_DEVICE Real scale_of_others(const Focal& focal, Real sum) {
+  return sum > 0.f ? focal.slope * fast_reciprocal(sum) : focal.slope;
 }
 
 // What a label means for its row. One past the last class counts as class 0 with a weight of NaN.
@@ -72,19 +76,12 @@ HOST_DEVICE Tally<float>* partials_of(const Losses& losses) {
 HOST_DEVICE void write_total(const Losses& losses, const Tally<double>& total) {
   const double divisor = losses.reduction == Reduction::mean && total.counted > 0 ? total.counted : 1;
   if (losses.reduction != Reduction::none) *losses.out = static_cast<float>(total.loss / divisor);
-  losses.tally[0] = static_cast<float>(divisor);
+  losses.tally[0] = static_cast<float>(1 / divisor);
   losses.tally[1] = static_cast<float>(total.past_last);
 }
 
 HOST_DEVICE float grad_of_item(const LossGrad& from, int64_t item) {
-  return from.reduction == Reduction::none ? from.grad[item] : from.grad[0] * fast_reciprocal(from.tally[0]);
-}
-
-// An ignored row gets 0 even if its logits are not finite.
-HOST_DEVICE float softmax_focal_grad(const FocalRow& row, int index, float logit, float grad) {
-  const float other_grad = row.scale * fast_exp(logit - row.shift);
-  const float value = grad * (index == row.label ? row.label_grad : other_grad);
-  return row.label < 0 ? 0 : value;
+  return from.reduction == Reduction::none ? from.grad[item] : from.grad[0] * from.tally[0];
 }
 
 }  // namespace sparsepool

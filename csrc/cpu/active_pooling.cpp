@@ -3,8 +3,8 @@
 #include <utility>
 #include <vector>
 
-#include "cpu/numeric.h"
 #include "cpu/parallel.h"
+#include "cpu/vector.h"
 
 namespace sparsepool {
 namespace {
@@ -16,14 +16,26 @@ Reducer* partial(const ActivePoolingArgs& args, const Level& level, int64_t item
   return static_cast<Reducer*>(args.partials) + (level.first + item) * args.channels;
 }
 
+template <typename T>
+void add_row(const T* values, int32_t, int channels, Sum* total) {
+  float* sums = &total->value;
+  for_each_vector(channels, [=](int c, int lanes) {
+    store(sums + c, load(sums + c, lanes) + load(values + c, lanes), lanes);
+  });
+}
+
+template <typename T>
+void add_row(const T* values, int32_t row, int channels, Max* __restrict total) {
+  for (int c = 0; c < channels; ++c) total[c].join(Max::of(values[c], row));
+}
+
 template <typename T, typename Reducer>
 void add(const ActivePoolingArgs& args, const Level& level, const Run& run, Reducer* __restrict total) {
   const int channels = args.channels;
   for (int i = 0; i < run.count; ++i) {
     if (level.span == 1) {
       const int32_t row = args.groups.order[run[i]];
-      const T* values = static_cast<const T*>(args.features) + int64_t{row} * channels;
-      for (int c = 0; c < channels; ++c) total[c].join(Reducer::of(values[c], row));
+      add_row(static_cast<const T*>(args.features) + int64_t{row} * channels, row, channels, total);
     } else {
       const Reducer* values = partial<Reducer>(args, level, run[i]);
       for (int c = 0; c < channels; ++c) total[c].join(values[c]);
@@ -32,57 +44,70 @@ void add(const ActivePoolingArgs& args, const Level& level, const Run& run, Redu
 }
 
 template <typename T, typename Reducer>
+void pool_pieces(const ActivePoolingArgs& args, const Level& below, const Launch& launch) {
+  const Level level = below.above();
+  const int64_t grain = ceil_div(kGrain / kPoolingPiece, args.channels);
+  parallel_for(level.items, grain, launch, [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) {
+      if (!level.is_in_one_group(args.groups, item)) continue;
+      Reducer* total = partial<Reducer>(args, level, item);
+      std::fill_n(total, args.channels, Reducer::empty());
+      add<T>(args, below, piece_below(item), total);
+    }
+  });
+}
+
+template <typename T, typename Reducer>
 void pool(const ActivePoolingArgs& args, const Launch& launch) {
   const Groups& groups = args.groups;
   const int64_t channels = args.channels;
   for (Level below(groups); below.items >= kPoolingPiece; below = below.above()) {
-    const Level level = below.above();
-    parallel_for(level.items, ceil_div(kGrain, channels * kPoolingPiece), launch,
-                 [&](int64_t begin, int64_t end) {
-                   for (int64_t item = begin; item < end; ++item) {
-                     if (!level.is_in_one_group(groups, item)) continue;
-                     Reducer* total = partial<Reducer>(args, level, item);
-                     std::fill_n(total, channels, Reducer::empty());
-                     add<T>(args, below, piece_below(item), total);
-                   }
-                 });
+    pool_pieces<T, Reducer>(args, below, launch);
   }
   const int64_t usual_rows = std::min<int64_t>(1 + groups.entries / groups.count, kPoolingPiece);
-  parallel_for(
-      groups.count, ceil_div(kGrain, channels * usual_rows), launch, [&](int64_t begin, int64_t end) {
-        std::vector<Reducer> total;
-        for (int64_t group = begin; group < end; ++group) {
-          total.assign(channels, Reducer::empty());
-          cover_group(groups, group,
-                      [&](const Level& level, const Run& run) { add<T>(args, level, run, total.data()); });
-          const int rows = size_of_group(groups, group);
-          const int64_t at = group * channels;
-          for (int64_t c = 0; c < channels; ++c)
-            static_cast<T*>(args.out)[at + c] = total[c].finish(args, rows, at + c);
-        }
-      });
+  const int64_t grain = ceil_div(kGrain, channels * usual_rows);
+  parallel_for(groups.count, grain, launch, [&](int64_t begin, int64_t end) {
+    std::vector<Reducer> total;
+    std::vector<float> results(channels);
+    const auto add_run = [&](const Level& level, const Run& run) { add<T>(args, level, run, total.data()); };
+    for (int64_t group = begin; group < end; ++group) {
+      total.assign(channels, Reducer::empty());
+      cover_group(groups, group, add_run);
+      const int rows = size_of_group(groups, group);
+      const int64_t at = group * channels;
+      for (int64_t c = 0; c < channels; ++c) results[c] = total[c].finish(args, rows, at + c);
+      T* out = static_cast<T*>(args.out) + at;
+      for_each_vector(channels, [&](int c, int lanes) { store(out + c, load(&results[c], lanes), lanes); });
+    }
+  });
 }
 
 template <typename T>
-void spread_row(const SpreadGroupsArgs& args, int32_t row) {
+void spread_rows(const SpreadGroupsArgs& args, int32_t begin, int32_t end) {
   const int64_t channels = args.channels;
-  const int32_t owner = args.groups.owners[row];
-  T* out = static_cast<T*>(args.out) + row * channels;
-  if (!is_group(args.groups, owner)) {
-    std::fill_n(out, channels, T(0.f));
-    return;
-  }
-  const T* pooled = static_cast<const T*>(args.pooled) + owner * channels;
-  if (args.mode == PoolingMode::sum) {
-    std::copy_n(pooled, channels, out);
-  } else if (args.mode == PoolingMode::mean) {
-    const float scale = 1.f / size_of_group(args.groups, owner);
-    for (int64_t c = 0; c < channels; ++c) out[c] = pooled[c] * scale;
-  } else {
-    const int32_t* winners = args.winners + owner * channels;
-    for (int64_t c = 0; c < channels; ++c) {
-      const float value = pooled[c];
-      out[c] = winners[c] == row ? value : 0.f;
+  const int32_t* owners = args.groups.owners;
+  for (int32_t row = begin; row < end; ++row) {
+    T* out = static_cast<T*>(args.out) + row * channels;
+    if (!is_group(args.groups, owners[row])) {
+      std::fill_n(out, channels, T(0.f));
+      continue;
+    }
+    const T* pooled = static_cast<const T*>(args.pooled) + owners[row] * channels;
+    if (args.mode == PoolingMode::sum) {
+      std::copy_n(pooled, channels, out);
+    } else if (args.mode == PoolingMode::max) {
+      const int32_t* winners = args.winners + owners[row] * channels;
+      using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+      for (int64_t c = 0; c < channels; ++c) {
+        const Bits bits = bit_cast<Bits>(pooled[c]);
+        out[c] = bit_cast<T>(winners[c] == row ? bits : Bits{0});
+      }
+    } else if (row > begin && owners[row] == owners[row - 1]) {
+      std::copy_n(out - channels, channels, out);
+    } else {
+      const float scale = 1.f / size_of_group(args.groups, owners[row]);
+      for_each_vector(channels,
+                      [=](int c, int lanes) { store(out + c, scale * load(pooled + c, lanes), lanes); });
     }
   }
 }
@@ -100,9 +125,9 @@ void active_pooling(const ActivePoolingArgs& args, const Launch& launch) {
 void spread_groups(const SpreadGroupsArgs& args, const Launch& launch) {
   if (args.channels == 0) return;
   with_type(args.dtype, [&](auto zero) {
-    parallel_for(args.rows, ceil_div(kGrain, args.channels), launch, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) spread_row<decltype(zero)>(args, row);
-    });
+    using T = decltype(zero);
+    parallel_for(args.rows, ceil_div(kGrain, args.channels), launch,
+                 [&](int64_t begin, int64_t end) { spread_rows<T>(args, begin, end); });
   });
 }
 

@@ -1,121 +1,137 @@
 #include "common/focal_loss.h"
 
-#include <functional>
-#include <numeric>
-#include <utility>
 #include <vector>
 
-#include "cpu/numeric.h"
 #include "cpu/parallel.h"
 
 namespace sparsepool {
 namespace {
 
 constexpr int kGrain = 1 << 14;  // logits that a thread takes at once
-constexpr int kBatch = 64;       // losses that are worked out in one vector loop
 
-// Joins the values in several lanes at once, which a compiler may not do unasked with floats.
-template <typename Join>
-float fold(const float* values, int count, float start, Join join) {
-  constexpr int kLanes = 8;
-  float lanes[kLanes];
-  std::fill_n(lanes, kLanes, start);
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-#pragma omp simd
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = join(lanes[lane], values[i + lane]);
-  }
-  return std::accumulate(values + i, values + count, std::accumulate(lanes, lanes + kLanes, start, join),
-                         join);
-}
-
-// Calls batch(begin, count) on all items, and adds up the tallies that it returns.
-template <typename Batch>
-void add_losses(int64_t items, int width, const Losses& losses, const Launch& launch, Batch&& batch) {
-  const int64_t grain = round_up(ceil_div(kGrain, width), kBatch);
+// Calls piece(begin, end) on all items, and adds up the tallies that it returns.
+template <typename Piece>
+void add_losses(int64_t items, int64_t grain, const Losses& losses, const Launch& launch, Piece&& piece) {
   std::vector<Tally<double>> partials(ceil_div(items, grain));
-  parallel_for(items, grain, launch, [&](int64_t begin, int64_t end) {
-    Tally<double> tally{};
-    for (int64_t first = begin; first < end; first += kBatch)
-      tally += batch(first, std::min<int64_t>(kBatch, end - first));
-    partials[begin / grain] = tally;
-  });
+  parallel_for(items, grain, launch,
+               [&](int64_t begin, int64_t end) { partials[begin / grain] = piece(begin, end); });
   Tally<double> total{};
   for (const Tally<double>& partial : partials) total += partial;
   write_total(losses, total);
 }
 
+// Each lane takes a row, so that no sum runs across lanes. `columns` has a vector for each class.
 template <typename T>
-Tally<float> softmax_batch(const SoftmaxFocalLossArgs& args, int64_t first, int rows) {
-  const int classes = args.classes;
-  const T* logits = static_cast<const T*>(args.logits) + first * classes;
-  std::vector<float> others(logits, logits + int64_t{rows} * classes);
-  int labels[kBatch];
-  float label_logits[kBatch], weights[kBatch], shifts[kBatch], sums[kBatch], losses[kBatch], slopes[kBatch];
+Tally<float> softmax_rows(const SoftmaxFocalLossArgs& args, int64_t first, int rows, float* columns) {
+  const int64_t classes = args.classes;
+  int labels[kLanes];
+  Vector label_logits{}, weights{};
   Tally<float> tally{};
-  for (int i = 0; i < rows; ++i) {
-    const Label label(args, args.labels[first + i]);
-    const int index = std::max(label.index, 0);
-    labels[i] = label.index;
-    weights[i] = args.alpha * (label.past_last ? NAN : args.weight ? read(args.weight, index) : 1);
-    label_logits[i] = std::exchange(others[int64_t{i} * classes + index], -INFINITY);
+  for (int lane = 0; lane < rows; ++lane) {
+    const T* logits = static_cast<const T*>(args.logits) + (first + lane) * classes;
+    // Whole vectors may run on into the next row. `columns` has room for what they bring.
+    const int64_t readable = (args.rows - first - lane) * classes;
+    for (int64_t j = 0; j < classes; j += kLanes) {
+      const Vector values = j + kLanes <= readable ? load(logits + j) : load(logits + j, readable - j);
+      for (int i = 0; i < kLanes; ++i) columns[(j + i) * kLanes + lane] = values[i];
+    }
+    const Label label(args, args.labels[first + lane]);
+    const int64_t index = std::max(label.index, 0);
+    labels[lane] = label.index;
+    weights[lane] = label.past_last ? NAN : args.weight ? read(args.weight, index) : 1;
+    label_logits[lane] = logits[index];
+    columns[index * kLanes + lane] = -INFINITY;
     tally += Tally<float>{0, label.index >= 0 ? 1.f : 0.f, label.past_last ? 1.f : 0.f};
   }
-  for (int i = 0; i < rows; ++i) {
-    float* row = &others[int64_t{i} * classes];
-    const float shift = shifts[i] =
-        fold(row, classes, -FLT_MAX, [](float a, float b) { return b > a ? b : a; });
-    for (int j = 0; j < classes; ++j) row[j] -= shift;
+  Vector shift = Vector{} - FLT_MAX, sum{};
+  for (int64_t j = 0; j < classes; ++j) {
+    const Vector logits = load(columns + j * kLanes);
+    shift = logits > shift ? logits : shift;
   }
-  for (float& value : others) value = fast_exp(value);
-  for (int i = 0; i < rows; ++i) sums[i] = fold(&others[int64_t{i} * classes], classes, 0, std::plus<>());
-  for (int i = 0; i < rows; ++i) {
-    const Focal focal = softmax_focal(label_logits[i], shifts[i], sums[i], args.gamma, weights[i]);
-    losses[i] = labels[i] < 0 ? 0 : focal.loss;
-    slopes[i] = focal.slope;
+  for (int64_t j = 0; j < classes; ++j) sum += fast_exp(load(columns + j * kLanes) - shift);
+  const Focal focal = softmax_focal(label_logits, shift, sum, args.gamma, args.alpha * weights);
+  const Vector scale = scale_of_others(focal, sum);
+  for (int lane = 0; lane < rows; ++lane) {
+    const float loss = labels[lane] < 0 ? 0 : focal.loss[lane];
+    tally.loss += loss;
+    if (args.losses.reduction == Reduction::none) args.losses.out[first + lane] = loss;
+    if (args.saved) args.saved[first + lane] = {labels[lane], -focal.slope[lane], shift[lane], scale[lane]};
   }
-  if (args.losses.reduction == Reduction::none) std::copy_n(losses, rows, args.losses.out + first);
-  for (int i = 0; args.saved && i < rows; ++i)
-    args.saved[first + i] = focal_row(labels[i], shifts[i], sums[i], slopes[i]);
-  tally.loss = fold(losses, rows, 0, std::plus<>());
   return tally;
+}
+
+template <typename T>
+void softmax_grad_rows(const SoftmaxFocalLossGradArgs& args, int64_t begin, int64_t end) {
+  const int64_t classes = args.classes;
+  for (int64_t row = begin; row < end; ++row) {
+    const T* logits = static_cast<const T*>(args.logits) + row * classes;
+    T* out = static_cast<T*>(args.logits_grad) + row * classes;
+    const FocalRow saved = args.saved[row];
+    if (saved.label < 0) {
+      std::fill_n(out, classes, T(0.f));
+      continue;
+    }
+    const float grad = grad_of_item(args.from, row);
+    // Whole vectors may run on into this thread's next rows, which are written afterwards.
+    const int64_t owned = (end - row) * classes;
+    const auto write = [&](int64_t j, int lanes) {
+      store(out + j, grad * saved.scale * fast_exp(load(logits + j, lanes) - saved.shift), lanes);
+    };
+    for (int64_t j = 0; j < classes; j += kLanes)
+      j + kLanes <= owned ? write(j, kLanes) : write(j, owned - j);
+    out[saved.label] = grad * saved.label_grad;
+  }
+}
+
+// Calls use(item, lanes, focal) on each vector of items.
+template <typename T, typename Args, typename Use>
+void sigmoid_items(const Args& args, int64_t begin, int64_t end, Use&& use) {
+  with_type(args.targets.dtype, [&](auto zero) {
+    const T* logits = static_cast<const T*>(args.logits) + begin;
+    const auto* targets = static_cast<const decltype(zero)*>(args.targets.data) + begin;
+    const float gamma = args.gamma, alpha = args.alpha;
+    for_each_vector(end - begin, [&](int i, int lanes) {
+      use(begin + i, lanes, sigmoid_focal(load(logits + i, lanes), load(targets + i, lanes), gamma, alpha));
+    });
+  });
 }
 
 }  // namespace
 
 void softmax_focal_loss(const SoftmaxFocalLossArgs& args, const Launch& launch) {
+  const int64_t classes = args.classes, grain = round_up(ceil_div(kGrain, classes), kLanes);
   with_type(args.dtype, [&](auto zero) {
-    add_losses(args.rows, args.classes, args.losses, launch,
-               [&](int64_t first, int rows) { return softmax_batch<decltype(zero)>(args, first, rows); });
+    add_losses(args.rows, grain, args.losses, launch, [&](int64_t begin, int64_t end) {
+      std::vector<float> columns(round_up(classes, kLanes) * kLanes);
+      Tally<double> tally{};
+      for (int64_t row = begin; row < end; row += kLanes) {
+        tally +=
+            softmax_rows<decltype(zero)>(args, row, std::min<int64_t>(kLanes, end - row), columns.data());
+      }
+      return tally;
+    });
   });
 }
 
 void softmax_focal_loss_grad(const SoftmaxFocalLossGradArgs& args, const Launch& launch) {
   with_type(args.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const int classes = args.classes;
-    parallel_for(args.rows, ceil_div(kGrain, classes), launch, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        const T* logits = static_cast<const T*>(args.logits) + row * classes;
-        T* out = static_cast<T*>(args.logits_grad) + row * classes;
-        const FocalRow saved = args.saved[row];
-        const float grad = grad_of_item(args.from, row);
-        for (int j = 0; j < classes; ++j) out[j] = softmax_focal_grad(saved, j, logits[j], grad);
-      }
-    });
+    parallel_for(args.rows, ceil_div(int64_t{kGrain}, args.classes), launch,
+                 [&](int64_t begin, int64_t end) { softmax_grad_rows<T>(args, begin, end); });
   });
 }
 
 void sigmoid_focal_loss(const SigmoidFocalLossArgs& args, const Launch& launch) {
   with_type(args.dtype, [&](auto zero) {
-    const auto* logits = static_cast<const decltype(zero)*>(args.logits);
-    add_losses(args.items, 1, args.losses, launch, [&](int64_t first, int count) {
-      float losses[kBatch];
-      for (int i = 0; i < count; ++i) {
-        losses[i] = sigmoid_focal(logits[first + i], args.targets[first + i], args.gamma, args.alpha).loss;
-      }
-      if (args.losses.reduction == Reduction::none) std::copy_n(losses, count, args.losses.out + first);
-      return Tally<float>{fold(losses, count, 0, std::plus<>()), static_cast<float>(count), 0};
+    add_losses(args.items, kGrain, args.losses, launch, [&](int64_t begin, int64_t end) {
+      Vector sums{};
+      sigmoid_items<decltype(zero)>(args, begin, end, [&](int64_t item, int lanes, const Focal& focal) {
+        if (args.losses.reduction == Reduction::none) store(args.losses.out + item, focal.loss, lanes);
+        sums += keep(from_bits((1 << lanes) - 1), focal.loss);
+      });
+      Tally<double> tally{0, static_cast<double>(end - begin), 0};
+      for (int lane = 0; lane < kLanes; ++lane) tally.loss += sums[lane];
+      return tally;
     });
   });
 }
@@ -123,14 +139,15 @@ void sigmoid_focal_loss(const SigmoidFocalLossArgs& args, const Launch& launch) 
 void sigmoid_focal_loss_grad(const SigmoidFocalLossGradArgs& args, const Launch& launch) {
   with_type(args.dtype, [&](auto zero) {
     using T = decltype(zero);
+    T* out = static_cast<T*>(args.logits_grad);
+    const LossGrad from = args.from;
     parallel_for(args.items, kGrain, launch, [&](int64_t begin, int64_t end) {
-      const T* logits = static_cast<const T*>(args.logits);
-      T* out = static_cast<T*>(args.logits_grad);
-      const float gamma = args.gamma, alpha = args.alpha;
-      const LossGrad from = args.from;
-      for (int64_t i = begin; i < end; ++i) {
-        out[i] = grad_of_item(from, i) * sigmoid_focal(logits[i], args.targets[i], gamma, alpha).slope;
-      }
+      sigmoid_items<T>(args, begin, end, [&](int64_t item, int lanes, const Focal& focal) {
+        const bool each = from.reduction == Reduction::none;
+        store(out + item,
+              each ? focal.slope * load(from.grad + item, lanes) : focal.slope * grad_of_item(from, 0),
+              lanes);
+      });
     });
   });
 }

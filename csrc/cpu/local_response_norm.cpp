@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "cpu/numeric.h"
 #include "cpu/parallel.h"
 
 namespace sparsepool {
@@ -12,7 +11,7 @@ constexpr int64_t kGrain = 1 << 15;  // values that a thread takes at once
 constexpr int64_t kMaxWidth = 128;   // positions in a tile
 
 // All channels of `width` neighbouring positions as floats, [channels, width]. A window's members are then a
-// fixed distance apart in both layouts, and each step below is one long vector loop.
+// fixed distance apart in both layouts, and each step below is one long loop of whole vectors.
 template <typename T>
 class Tile {
  public:
@@ -22,57 +21,62 @@ class Tile {
     const ResponseWindow window = args_.window;
     at_ = outer * args_.layout.channels * args_.layout.inner + position;
     width_ = width;
-    const int64_t size = args_.layout.channels * width, margin = window.above * width;
-    buffer_.resize(4 * size + 2 * margin);
-    float *x = buffer_.data(), *results = x + size, *sums = results + size, *terms = sums + size + margin;
-    std::fill_n(terms - margin, margin, 0);
-    std::fill_n(terms + size, margin, 0);
+    const int64_t size = args_.layout.channels * width, room = round_up(size, kLanes);
+    const int64_t margin = window.above * width;
+    buffer_.resize(4 * room + 4 * margin);
+    float *x = buffer_.data(), *results = x + room;
+    float *squares = results + room + margin, *pulls = squares + room + 2 * margin;
+    const auto clear_around = [&](float* terms) {
+      std::fill(terms - margin, terms, 0);
+      std::fill(terms + size, terms + room + margin, 0);
+    };
+    const auto window_sum = [width](const float* terms, int below, int above) {
+      Vector sum{};
+      for (int step = -below; step <= above; ++step) sum += load(terms + step * width);
+      return sum;
+    };
 
-    load(args_.features, x);
-    for (int64_t i = 0; i < size; ++i) terms[i] = x[i] * x[i];
-    sum_windows(terms, window.below, window.above, sums);
-    if (!args_.grad) {
-      for (int64_t i = 0; i < size; ++i) results[i] = x[i] * Response(window, sums[i]).gain;
-      return store(results);
+    read_tile(args_.features, x);
+    for (int64_t i = 0; i < size; i += kLanes) store(squares + i, load(x + i) * load(x + i));
+    clear_around(squares);
+    const bool backward = args_.grad;
+    if (backward) read_tile(args_.grad, results);
+    for (int64_t i = 0; i < size; i += kLanes) {
+      const Response response(window, window_sum(squares + i, window.below, window.above));
+      if (backward) store(pulls + i, response.pull(load(x + i), load(results + i)));
+      store(results + i, load((backward ? results : x) + i) * response.gain);
     }
-    load(args_.grad, results);
-    for (int64_t i = 0; i < size; ++i) {
-      const Response response(window, sums[i]);
-      terms[i] = response.pull(x[i], results[i]);
-      results[i] *= response.gain;
+    if (backward) {
+      clear_around(pulls);
+      for (int64_t i = 0; i < size; i += kLanes) {
+        const Vector sum = window_sum(pulls + i, window.above, window.below);
+        store(results + i, response_grad(window, load(x + i), load(results + i), sum));
+      }
     }
-    sum_windows(terms, window.above, window.below, sums);
-    for (int64_t i = 0; i < size; ++i) results[i] = response_grad(window, x[i], results[i], sums[i]);
-    store(results);
+    write_tile(results);
   }
 
  private:
-  void sum_windows(const float* terms, int below, int above, float* __restrict sums) const {
-    const int64_t size = args_.layout.channels * width_;
-    std::copy_n(terms - below * width_, size, sums);
-    for (int step = 1 - below; step <= above; ++step) {
-      for (int64_t i = 0; i < size; ++i) sums[i] += terms[i + step * width_];
+  // Calls move(place in the tensor, place in the tile, lanes) on each vector.
+  template <typename Move>
+  void move_vectors(Move&& move) const {
+    const int64_t channels = args_.layout.channels, inner = args_.layout.inner;
+    const bool contiguous = width_ == inner && channels * width_ <= INT32_MAX - kLanes;
+    for (int64_t c = 0; c < (contiguous ? 1 : channels); ++c) {
+      const int64_t at = at_ + c * inner, place = c * width_;
+      for_each_vector(contiguous ? channels * width_ : width_,
+                      [&](int i, int lanes) { move(at + i, place + i, lanes); });
     }
   }
 
-  // Calls copy(place in the tensor, place in the tile, count) on each contiguous stretch.
-  template <typename Copy>
-  void for_each_stretch(Copy&& copy) const {
-    const auto [outer, channels, inner] = args_.layout;
-    if (width_ == inner) return copy(at_, 0, channels * width_);
-    for (int c = 0; c < channels; ++c) copy(at_ + c * inner, c * width_, width_);
+  void read_tile(const void* tensor, float* to) const {
+    const T* from = static_cast<const T*>(tensor);
+    move_vectors([=](int64_t at, int64_t i, int lanes) { store(to + i, load(from + at, lanes), lanes); });
   }
 
-  void load(const void* from, float* to) const {
-    for_each_stretch([&](int64_t at, int64_t i, int64_t count) {
-      std::copy_n(static_cast<const T*>(from) + at, count, to + i);
-    });
-  }
-
-  void store(const float* from) const {
-    for_each_stretch([&](int64_t at, int64_t i, int64_t count) {
-      std::copy_n(from + i, count, static_cast<T*>(args_.out) + at);
-    });
+  void write_tile(const float* from) const {
+    T* to = static_cast<T*>(args_.out);
+    move_vectors([=](int64_t at, int64_t i, int lanes) { store(to + at, load(from + i, lanes), lanes); });
   }
 
   const LocalResponseNormArgs& args_;
@@ -87,8 +91,9 @@ void local_response_norm(const LocalResponseNormArgs& args, const Launch& launch
                 across = ceil_div(inner, width);
   const int64_t grain = ceil_div(kGrain, args.layout.channels * width);
   with_type(args.dtype, [&](auto zero) {
+    using T = decltype(zero);
     parallel_for(args.layout.outer * across, grain, launch, [&](int64_t begin, int64_t end) {
-      Tile<decltype(zero)> tile(args);
+      Tile<T> tile(args);
       for (int64_t i = begin; i < end; ++i) {
         const int64_t position = i % across * width;
         tile.normalise(i / across, position, std::min(width, inner - position));

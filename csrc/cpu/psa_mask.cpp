@@ -27,10 +27,12 @@ void fill_slab(const PsaMaskArgs& args, int64_t slab) {
 }  // namespace
 
 void psa_mask(const PsaMaskArgs& args, const Launch& launch) {
-  const int64_t grain = ceil_div(kGrain, int64_t{plane_columns(args)} * args.height * args.width);
+  const int64_t slabs = args.batch * plane_rows(args);
+  const int64_t slab_size = int64_t{plane_columns(args)} * args.height * args.width;
   with_bits(args.dtype, [&](auto zero) {
-    parallel_for(args.batch * plane_rows(args), grain, launch, [&](int64_t begin, int64_t end) {
-      for (int64_t slab = begin; slab < end; ++slab) fill_slab<decltype(zero)>(args, slab);
+    using T = decltype(zero);
+    parallel_for(slabs, ceil_div(kGrain, slab_size), launch, [&](int64_t begin, int64_t end) {
+      for (int64_t slab = begin; slab < end; ++slab) fill_slab<T>(args, slab);
     });
   });
 }

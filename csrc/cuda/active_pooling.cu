@@ -1,5 +1,6 @@
 // A block's x runs along the channels, in packs. Its y is lanes that share the items of a piece or a group.
 #include "common/active_pooling.h"
+#include "common/exponential.h"
 #include "cuda/launch.cuh"
 #include "cuda/packs.cuh"
 

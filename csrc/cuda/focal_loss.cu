@@ -113,7 +113,8 @@ __global__ void __launch_bounds__(kThreads) softmax_focal_forward(SoftmaxFocalLo
       tally += Tally<float>{focal.loss, 1, label.past_last ? 1.f : 0.f};
     }
     if (args.losses.reduction == Reduction::none) args.losses.out[row] = focal.loss;
-    if (args.saved) args.saved[row] = focal_row(label.index, others.shift, others.sum, focal.slope);
+    if (args.saved)
+      args.saved[row] = {label.index, -focal.slope, others.shift, scale_of_others(focal, others.sum)};
   }
   write_partial(args.losses, tally);
 }
@@ -136,11 +137,16 @@ __global__ void __launch_bounds__(kThreads) softmax_focal_backward(SoftmaxFocalL
     const auto ahead = static_cast<unsigned>(pack - first_row * packs);
     const int64_t row = first_row + ahead / packs;
     const FocalRow saved = args.saved[row];
-    const float grad = grad_of_item(args.from, row);
+    const float grad = grad_of_item(args.from, row), scale = grad * saved.scale,
+                label_grad = grad * saved.label_grad;
+    const int label_at = saved.label - static_cast<int>(ahead % packs * N);
     float grads[N];
 #pragma unroll
-    for (int j = 0; j < N; ++j)
-      grads[j] = softmax_focal_grad(saved, ahead % packs * N + j, loaded[i][j], grad);
+    for (int j = 0; j < N; ++j) {
+      const float other_grad = scale * fast_exp(loaded[i][j] - saved.shift);
+      // An ignored row gets 0 even if its logits are not finite.
+      grads[j] = saved.label < 0 ? 0 : j == label_at ? label_grad : other_grad;
+    }
     Pack<T, N>::of(grads).store(static_cast<T*>(args.logits_grad) + pack * N);
   }
 }
@@ -148,7 +154,7 @@ __global__ void __launch_bounds__(kThreads) softmax_focal_backward(SoftmaxFocalL
 constexpr int kSigmoidPack = 4;
 
 // The losses of the pack of items from `first`, which may be cut short or unaligned.
-template <typename T>
+template <typename T, typename Target>
 struct SigmoidPack {
   int count;
   bool whole;
@@ -157,21 +163,22 @@ struct SigmoidPack {
   template <typename Args>
   __device__ SigmoidPack(const Args& args, int64_t first) {
     count = args.items - first < kSigmoidPack ? static_cast<int>(args.items - first) : kSigmoidPack;
-    whole = count == kSigmoidPack && aligned_to_16(args.logits, args.targets);
+    whole = count == kSigmoidPack && aligned_to_16(args.logits, args.targets.data);
     const auto logits = Pack<T, kSigmoidPack>::load(static_cast<const T*>(args.logits) + first, whole, count);
-    const auto targets = Pack<float, kSigmoidPack>::load(args.targets + first, whole, count);
+    const auto targets =
+        Pack<Target, kSigmoidPack>::load(static_cast<const Target*>(args.targets.data) + first, whole, count);
 #pragma unroll
     for (int i = 0; i < kSigmoidPack; ++i)
       focals[i] = sigmoid_focal(logits[i], targets[i], args.gamma, args.alpha);
   }
 };
 
-template <typename T>
+template <typename T, typename Target>
 __global__ void __launch_bounds__(kThreads) sigmoid_focal_forward(SigmoidFocalLossArgs args) {
   Tally<float> tally{};
   const int64_t step = gridDim.x * kThreads * kSigmoidPack;
   for (int64_t first = thread_index() * kSigmoidPack; first < args.items; first += step) {
-    const SigmoidPack<T> pack(args, first);
+    const SigmoidPack<T, Target> pack(args, first);
     float losses[kSigmoidPack];
 #pragma unroll
     for (int i = 0; i < kSigmoidPack; ++i) {
@@ -184,11 +191,11 @@ __global__ void __launch_bounds__(kThreads) sigmoid_focal_forward(SigmoidFocalLo
   write_partial(args.losses, tally);
 }
 
-template <typename T>
+template <typename T, typename Target>
 __global__ void __launch_bounds__(kThreads) sigmoid_focal_backward(SigmoidFocalLossGradArgs args) {
   const int64_t first = thread_index() * kSigmoidPack;
   if (first >= args.items) return;
-  const SigmoidPack<T> pack(args, first);
+  const SigmoidPack<T, Target> pack(args, first);
   float grads[kSigmoidPack];
 #pragma unroll
   for (int i = 0; i < kSigmoidPack; ++i) {
@@ -210,24 +217,28 @@ void softmax_focal_loss(const SoftmaxFocalLossArgs& args, const Launch& launch) 
 }
 
 void softmax_focal_loss_grad(const SoftmaxFocalLossGradArgs& args, const Launch& launch) {
-  with_packs(args.dtype, args.classes, aligned_to_16(args.logits, args.logits_grad),
-             [&](auto zero, auto width) {
-               const Grid grid = grid_for(ceil_div(args.rows * args.classes / width, kInFlight), kThreads);
-               start(softmax_focal_backward<decltype(zero), width>, grid, launch, args);
-             });
+  const bool aligned = aligned_to_16(args.logits, args.logits_grad);
+  with_packs(args.dtype, args.classes, aligned, [&](auto zero, auto width) {
+    const Grid grid = grid_for(ceil_div(args.rows * args.classes / width, kInFlight), kThreads);
+    start(softmax_focal_backward<decltype(zero), width>, grid, launch, args);
+  });
 }
 
 void sigmoid_focal_loss(const SigmoidFocalLossArgs& args, const Launch& launch) {
-  with_type(args.dtype, [&](auto zero) {
-    start_loss(sigmoid_focal_forward<decltype(zero)>, ceil_div(args.items, kThreads * kSigmoidPack), launch,
-               args);
+  const int64_t tiles = ceil_div(args.items, kThreads * kSigmoidPack);
+  with_type(args.dtype, [&](auto logit) {
+    with_type(args.targets.dtype, [&](auto target) {
+      start_loss(sigmoid_focal_forward<decltype(logit), decltype(target)>, tiles, launch, args);
+    });
   });
 }
 
 void sigmoid_focal_loss_grad(const SigmoidFocalLossGradArgs& args, const Launch& launch) {
-  with_type(args.dtype, [&](auto zero) {
-    start(sigmoid_focal_backward<decltype(zero)>, grid_for(ceil_div(args.items, kSigmoidPack), kThreads),
-          launch, args);
+  const Grid grid = grid_for(ceil_div(args.items, kSigmoidPack), kThreads);
+  with_type(args.dtype, [&](auto logit) {
+    with_type(args.targets.dtype, [&](auto target) {
+      start(sigmoid_focal_backward<decltype(logit), decltype(target)>, grid, launch, args);
+    });
   });
 }
 

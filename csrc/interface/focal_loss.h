@@ -12,8 +12,8 @@ constexpr int kMaxLossPartials = 4096;
 struct Losses {
   float* out;  // [items] without a reduction, else one value
   Reduction reduction;
-  // [1 + kMaxLossPartials, 3]. The first row gets what the sum was divided by and the number of labels past
-  // the last class. The others are scratch.
+  // [1 + kMaxLossPartials, 3]. The first row gets what the sum was multiplied by and the number of labels
+  // past the last class. The others are scratch.
   float* tally;
 };
 
@@ -61,8 +61,8 @@ struct SigmoidFocalLossArgs {
   const void* logits;  // [items]
   DType dtype;
   int64_t items;
-  const float* targets;  // [items], from 0 to 1
-  float gamma, alpha;    // a negative alpha weights nothing
+  Floats targets;      // [items], from 0 to 1
+  float gamma, alpha;  // a negative alpha weights nothing
   Losses losses;
 };
 void sigmoid_focal_loss(const SigmoidFocalLossArgs& args, const Launch& launch);
@@ -71,7 +71,7 @@ struct SigmoidFocalLossGradArgs {
   const void* logits;
   DType dtype;
   int64_t items;
-  const float* targets;
+  Floats targets;
   float gamma, alpha;
   LossGrad from;
   void* logits_grad;

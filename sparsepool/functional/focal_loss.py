@@ -87,7 +87,8 @@ def sigmoid_focal_loss(
     options = check_sigmoid_options(alpha, gamma, reduction)
     if not serves(inputs) or targets.requires_grad:
         return kernels.portable_sigmoid(inputs, targets, *options)
-    return _SigmoidFocalLoss.apply(inputs.contiguous(), targets.float().contiguous(), options)
+    targets = targets if serves(targets) else targets.float()
+    return _SigmoidFocalLoss.apply(inputs.contiguous(), targets.contiguous(), options)
 
 
 def check_softmax_options(
