@@ -34,11 +34,13 @@ struct Sums {
 };
 
 void add_factors(const Factors& factors, double* __restrict of_a, double* __restrict of_ab) {
-  const auto a = bit_cast<Stored<float>>(factors.a), b = bit_cast<Stored<float>>(factors.b);
+  float a[kLanes], b[kLanes];
+  store(a, factors.a);
+  store(b, factors.b);
 #pragma GCC unroll 1
   for (int lane = 0; lane < kLanes; ++lane) {
-    of_a[lane] += a.lanes[lane];
-    of_ab[lane] += double{a.lanes[lane]} * b.lanes[lane];
+    of_a[lane] += a[lane];
+    of_ab[lane] += double{a[lane]} * b[lane];
   }
 }
 

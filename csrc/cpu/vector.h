@@ -25,57 +25,70 @@ constexpr int kLanes = 4, kVectorRegisters = 16;
 using Vector = float __attribute__((vector_size(kLanes * sizeof(float))));
 using Mask = int32_t __attribute__((vector_size(sizeof(Vector))));  // each lane is 0 or all ones
 
-// A vector's values as they lie in memory.
-template <typename T>
-struct Stored {
-  T lanes[kLanes];
-};
+// Values move through vector types alone. As structs, GCC moves them through the stack, 16 bytes at a time.
+using Shorts = uint16_t __attribute__((vector_size(sizeof(Vector) / 2)));  // a vector of half or bfloat16
+using Words = uint32_t __attribute__((vector_size(sizeof(Vector))));
 
-// These loops become vector code only if the compiler does not unroll them first.
-template <typename To, typename From>
-Stored<To> convert(const Stored<From>& from) {
-  Stored<To> to;
-#pragma GCC unroll 1
-  for (int lane = 0; lane < kLanes; ++lane) to.lanes[lane] = from.lanes[lane];
-  return to;
+inline Vector widen(Shorts values, half) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(kAllLanes, bit_cast<__m256i>(values));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(bit_cast<__m128i>(values));
+#else
+  Vector vector;
+  for (int lane = 0; lane < kLanes; ++lane) vector[lane] = bit_cast<half, uint16_t>(values[lane]);
+  return vector;
+#endif
 }
 
-template <typename T>
-Vector widen(const Stored<T>& values) {
-  if constexpr (std::is_same_v<T, float>) return bit_cast<Vector>(values);
+inline Shorts narrow(Vector vector, half) {
 #if defined(__AVX512F__)
-  if constexpr (std::is_same_v<T, half>) return _mm512_maskz_cvtph_ps(kAllLanes, bit_cast<__m256i>(values));
+  return bit_cast<Shorts>(_mm512_maskz_cvtps_ph(kAllLanes, vector, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
-  if constexpr (std::is_same_v<T, half>) return _mm256_cvtph_ps(bit_cast<__m128i>(values));
+  return bit_cast<Shorts>(_mm256_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT));
+#else
+  Shorts values;
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = half(vector[lane]).bits;
+  return values;
 #endif
-  return bit_cast<Vector>(convert<float>(values));
 }
 
-template <typename T>
-Stored<T> narrow(Vector vector) {
-  [[maybe_unused]] constexpr int kToNearestEven = 0;
-  if constexpr (std::is_same_v<T, float>) return bit_cast<Stored<T>>(vector);
+inline Vector widen(Shorts values, bfloat16) {
 #if defined(__AVX512F__)
-  if constexpr (std::is_same_v<T, half>)
-    return bit_cast<Stored<T>>(_mm512_maskz_cvtps_ph(kAllLanes, vector, kToNearestEven));
+  const auto words = bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(kAllLanes, bit_cast<__m256i>(values)));
 #elif defined(__AVX2__)
-  if constexpr (std::is_same_v<T, half>) return bit_cast<Stored<T>>(_mm256_cvtps_ph(vector, kToNearestEven));
+  const auto words = bit_cast<Words>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(values)));
+#else
+  const auto words = __builtin_convertvector(values, Words);
 #endif
-  return convert<T>(bit_cast<Stored<float>>(vector));
+  return bit_cast<Vector>(words << 16);
+}
+
+inline Shorts narrow(Vector vector, bfloat16) {
+  const Words all = bit_cast<Words>(vector), rounded = (all + 0x7fff + (all >> 16 & 1)) >> 16;
+  return __builtin_convertvector(vector != vector ? 0x7fc0u : rounded, Shorts);
 }
 
 // Lanes past `lanes` are 0.
 template <typename T>
 Vector load(const T* from, int lanes = kLanes) {
-  Stored<T> values{};
+  std::conditional_t<std::is_same_v<T, float>, Vector, Shorts> values{};
   std::memcpy(&values, from, lanes * sizeof(T));
-  return widen(values);
+  if constexpr (std::is_same_v<T, float>) {
+    return values;
+  } else {
+    return widen(values, T{});
+  }
 }
 
 template <typename T>
 void store(T* to, Vector vector, int lanes = kLanes) {
-  const Stored<T> values = narrow<T>(vector);
-  std::memcpy(to, &values, lanes * sizeof(T));
+  if constexpr (std::is_same_v<T, float>) {
+    std::memcpy(to, &vector, lanes * sizeof(T));
+  } else {
+    const Shorts values = narrow(vector, T{});
+    std::memcpy(static_cast<void*>(to), &values, lanes * sizeof(T));
+  }
 }
 
 // Calls body(start, lanes) on each vector of `count` values. Only the last can have fewer than kLanes, so
