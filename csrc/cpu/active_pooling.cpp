@@ -18,10 +18,10 @@ Reducer* partial(const ActivePoolingArgs& args, const Level& level, int64_t item
 
 template <typename T>
 void add_row(const T* values, int32_t, int channels, Sum* total) {
-  float* sums = &total->value;
-  for_each_vector(channels, [=](int c, int lanes) {
-    store(sums + c, load(sums + c, lanes) + load(values + c, lanes), lanes);
-  });
+  int c = 0;
+  for (; c + kLanes <= channels; c += kLanes)
+    store(&total[c].value, load(&total[c].value) + load(values + c));
+  for (; c < channels; ++c) total[c].value += values[c];
 }
 
 template <typename T>
