@@ -134,6 +134,16 @@ def test_label_past_the_last_class(device, label):
     assert unchecked.isnan().tolist() == [False, True, False]
 
 
+def test_second_derivatives(device):
+    def slope(loss):
+        return lambda x, *arguments: torch.autograd.grad(loss(x, *arguments), x, create_graph=True)[0]
+
+    logits, target = random_logits((9, 4), device), torch.randint(-1, 4, (9,)).to(device)
+    assert_matches(slope(softmax_focal_loss), slope(softmax_reference), logits, target)
+    options = torch.rand(9, 4).to(device), 0.25, 2, "mean"
+    assert_matches(slope(sigmoid_focal_loss), slope(sigmoid_reference), logits, *options)
+
+
 def test_kernels_keep_no_softmax_for_backward():
     logits, saved = random_logits((1000, 200), "cpu"), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):

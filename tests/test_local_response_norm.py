@@ -79,6 +79,15 @@ def test_huge_channel_leaves_distant_channels_and_other_rows(device, shape, size
         assert torch.equal(actual[distant], expected[distant])
 
 
+def test_second_derivative(device):
+    def curvature(norm, x):
+        (slope,) = torch.autograd.grad(norm(x.requires_grad_(), 4, 1, 0.75, 1).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    x = torch.randn(5, 7)
+    assert_close(curvature(local_response_norm, x.to(device, copy=True)), curvature(reference, x.double()))
+
+
 def test_half_squares_do_not_overflow(device):
     assert_matches((1000 * torch.randn(9, 16)).to(device, torch.float16), 5)
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sparsepool.functional.checks import (
     check_choice,
@@ -14,6 +13,7 @@ from sparsepool.functional.checks import (
     check_number,
     features_of,
 )
+from sparsepool.functional.graph import differentiable_gradient
 from sparsepool.kernels import focal_loss as kernels
 from sparsepool.kernels.backends import serves
 from sparsepool.kernels.eager import eager
@@ -155,18 +155,21 @@ class _SoftmaxFocalLoss(torch.autograd.Function):
         loss, tally, saved = kernels.softmax_forward(
             logits, labels, weight, *options, ctx.needs_input_grad[0]
         )
-        ctx.reduction = options[2]
-        ctx.save_for_backward(logits, tally, saved)
+        ctx.options = options
+        ctx.save_for_backward(logits, labels, weight, tally, saved)
         ctx.mark_non_differentiable(tally)
         ctx.set_materialize_grads(False)  # Or backward would fill a gradient for the tally.
         return loss, tally
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        logits, tally, saved = ctx.saved_tensors
-        if grad is not None:
-            grad = kernels.softmax_backward(grad, logits, tally, saved, ctx.reduction)
+        logits, labels, weight, tally, saved = ctx.saved_tensors
+        if grad is not None and torch.is_grad_enabled():
+            grad = differentiable_gradient(
+                kernels.portable_softmax, grad, logits, labels, weight, *ctx.options
+            )
+        elif grad is not None:
+            grad = kernels.softmax_backward(grad, logits, tally, saved, ctx.options[2])
         return grad, None, None, None
 
 
@@ -179,6 +182,10 @@ class _SigmoidFocalLoss(torch.autograd.Function):
         return loss
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return kernels.sigmoid_backward(grad, *ctx.saved_tensors, *ctx.options), None, None
+        logits, targets, tally = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            grad = differentiable_gradient(kernels.portable_sigmoid, grad, logits, targets, *ctx.options)
+        else:
+            grad = kernels.sigmoid_backward(grad, logits, targets, tally, *ctx.options)
+        return grad, None, None

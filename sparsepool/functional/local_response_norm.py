@@ -4,9 +4,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sparsepool.functional.checks import check_integer, check_number, features_of
+from sparsepool.functional.graph import differentiable_gradient
 from sparsepool.kernels import local_response_norm as kernels
 from sparsepool.kernels.backends import serves
 from sparsepool.kernels.eager import eager
@@ -60,6 +60,8 @@ class _LocalResponseNorm(torch.autograd.Function):
         return kernels.normalise(x, dim, window)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return kernels.normalise(ctx.saved_tensors[0], ctx.dim, ctx.window, grad), None, None
+        (x,) = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return differentiable_gradient(kernels.portable, grad, x, ctx.dim, ctx.window), None, None
+        return kernels.normalise(x, ctx.dim, ctx.window, grad), None, None
