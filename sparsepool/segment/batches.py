@@ -22,9 +22,12 @@ class Batches(Dataset):
     def __init__(
         self, summaries: Sequence[Summary], recipe: Recipe, description: Description, process: Process
     ) -> None:
-        # In one pass, a large scan is drawn as often as a crop fits into it.
+        # In one pass, each piece of a scan is drawn as often as a crop fits into it.
         self.draws = [
-            summary for summary in summaries for _ in range(max(1, round(summary.points / recipe.crop)))
+            (summary, piece)
+            for summary in summaries
+            for piece in summary.pieces
+            for _ in range(max(1, round((piece.stop - piece.start) / recipe.crop)))
         ]
         self.recipe, self.description, self.process = recipe, description, process
 
@@ -38,7 +41,8 @@ class Batches(Dataset):
         epoch, place = divmod(index, len(self.draws))
         order = np.random.default_rng([self.recipe.seed, _ORDER, epoch]).permutation(len(self.draws))
         rng = np.random.default_rng([self.recipe.seed, _CROP, index])
-        scan = crop(self.draws[order[place]].scan(), self.recipe.crop, rng)
+        summary, piece = self.draws[order[place]]
+        scan = crop(summary.scan().map(lambda values: values[piece]), self.recipe.crop, rng)
         if self.recipe.augment != "none" and rng.random() < 0.2 and len(scan.points) > 100:
             scan = scan.take(np.flatnonzero(rng.random(len(scan.points)) < 0.8))
         return scan
@@ -52,4 +56,4 @@ def crop(scan: Scan, limit: int, rng: np.random.Generator) -> Scan:
     distances = np.square(scan.points[:, 0] - centre[0]) + np.square(scan.points[:, 1] - centre[1])
     radius = np.partition(distances, limit - 1)[limit - 1]
     part = scan.take(np.flatnonzero(distances <= radius)[:limit])
-    return part._replace(points=part.points - centre)
+    return part._replace(points=part.points - centre * np.array([1, 1, 0], np.float32))

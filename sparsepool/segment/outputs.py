@@ -6,11 +6,13 @@ from pathlib import Path
 
 from sparsepool.data.formats import las
 from sparsepool.data.layouts import VERTICES, ends_with, is_scannet, scan_name
+from sparsepool.data.writing import LABEL_SUFFIXES
 
 
 def output_paths(scans: Sequence[Path], out: Path, suffix: str | None) -> list[Path]:
     """`out` is the file for a single scan, or else a folder. In a folder the files end in `suffix`."""
-    if out.suffix and not out.is_dir():
+    is_file = out.suffix.lower() in LABEL_SUFFIXES or (out.suffix and len(scans) == 1 and suffix is None)
+    if is_file and not out.is_dir():
         if len(scans) > 1:
             raise ValueError(f"{out}: there are {len(scans)} scans, so --out must be a folder; see --format")
         if suffix not in (None, out.suffix.lower()):

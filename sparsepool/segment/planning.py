@@ -11,13 +11,13 @@ import torch
 from sparsepool.data import Classes
 from sparsepool.data.layouts import scan_name
 
-from . import runs, survey
+from . import from_data, runs
 from .batches import crop
 from .processes import Process
 from .recipe import DEFAULTS, NETWORKS, Recipe
 from .scans import check_extent
 from .segmenter import Description, Segmenter
-from .survey import Summary
+from .survey import Summary, survey
 
 
 class Plan(NamedTuple):
@@ -48,23 +48,23 @@ def make_plan(
         raise ValueError(
             f"--batch-size is {recipe.batch_size}, too few for {process.world} processes to share"
         )
-    classes = None if recipe.classes is None else survey.parse_classes(recipe.classes, train_paths)
+    classes = None if recipe.classes is None else from_data.parse_classes(recipe.classes, train_paths)
 
-    summaries = survey.survey([*train_paths, *val_paths], min(process.cores, 8), cache_bytes)
+    summaries = survey([*train_paths, *val_paths], min(process.cores, 8), cache_bytes)
     train, val = summaries[: len(train_paths)], summaries[len(train_paths) :]
     if resumed:
         _check_unchanged(resumed["training"]["identity"], _identity(recipe, train))
         description = runs.describe(resumed)
     else:
-        description = _describe(recipe, classes or survey.find_classes(train), train, val, init)
-    survey.find_inputs(summaries, description.inputs)
+        description = _describe(recipe, classes or from_data.find_classes(train), train, val, init)
+    from_data.find_inputs(summaries, description.inputs)
     for summary in summaries:
         check_extent(summary.path, summary.extent, description.voxel_size)
-    weights = survey.class_weights(
-        recipe.class_weights, survey.count_classes(train, description.classes, "training")
+    weights = from_data.class_weights(
+        recipe.class_weights, from_data.count_classes(train, description.classes, "training")
     )
     if val:
-        survey.count_classes(val, description.classes, "validation")
+        from_data.count_classes(val, description.classes, "validation")
 
     torch.manual_seed(recipe.seed)
     model = Segmenter(description)
@@ -93,10 +93,10 @@ def _describe(
 ) -> Description:
     voxel_size = recipe.voxel_size
     if voxel_size is None:
-        voxel_size = survey.find_voxel_size(crop(train[0].scan(), 20_000, np.random.default_rng(0)).points)
+        voxel_size = from_data.find_voxel_size(crop(train[0].scan(), 20_000, np.random.default_rng(0)).points)
     network = runs.describe(init).network if init else NETWORKS[recipe.model]
-    inputs = survey.find_inputs(train + val, recipe.inputs)
-    return Description(network, classes, inputs, voxel_size, survey.intensity_scale(train))
+    inputs = from_data.find_inputs(train + val, recipe.inputs)
+    return Description(network, classes, inputs, voxel_size, from_data.intensity_scale(train))
 
 
 def _take_over(model: Segmenter, init: dict[str, Any]) -> None:

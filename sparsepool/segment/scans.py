@@ -1,6 +1,6 @@
 """Scans as the network takes them: near the origin, in float32, with the inputs that their files have."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,12 +21,12 @@ class Scan(NamedTuple):
     inputs: dict[str, np.ndarray]  # float32 [N, CHANNELS[name]]
     labels: np.ndarray | None  # int32 [N], the data's own class ids
 
+    def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "Scan":
+        inputs = {name: change(values) for name, values in self.inputs.items()}
+        return Scan(change(self.points), inputs, None if self.labels is None else change(self.labels))
+
     def take(self, rows: np.ndarray) -> "Scan":
-        return Scan(
-            self.points.take(rows, axis=0),
-            {name: values.take(rows, axis=0) for name, values in self.inputs.items()},
-            None if self.labels is None else self.labels.take(rows),
-        )
+        return self.map(lambda values: values.take(rows, axis=0))
 
 
 class Batch(NamedTuple):
@@ -70,7 +70,10 @@ class Batch(NamedTuple):
 
 def prepare(cloud: Cloud) -> Scan:
     # Map coordinates run to millions of metres, where float32 steps by half a metre.
-    centre = np.median(cloud.points[:: len(cloud) // 1000 + 1], axis=0)
+    some = cloud.points[:: len(cloud) // 1000 + 1]
+    centre = np.append(
+        np.median(some[:, :2], axis=0), np.percentile(some[:, 2], 2)
+    )  # Mixed scans share a floor.
     with np.errstate(over="ignore"):  # check_extent refuses these
         points = np.subtract(cloud.points, centre, out=np.empty((len(cloud), 3), np.float32))
     inputs = {}

@@ -1,28 +1,21 @@
-"""One pass over all files before training: it finds their faults, and settles what the recipe leaves open."""
+"""One pass over all files before training. It finds their faults, and makes them quick to draw from."""
 
-import math
+import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from sparsepool.data import SCANNET20, SEMANTICKITTI, Classes
-from sparsepool.data.classes import LARGEST_ID
-from sparsepool.data.formats import las
-from sparsepool.data.layouts import ends_with, is_scannet
-
 from .processes import progress
-from .scans import CHANNELS, Scan, check_inputs, extent, load_labelled
+from .scans import CHANNELS, Scan, extent, load_labelled
+from .tiles import tiles
 
-_BENCHMARKS = {"scannet20": SCANNET20, "semantickitti": SEMANTICKITTI}
-_LAS_NAMES = {
-    1: "other", 2: "ground", 3: "low vegetation", 4: "medium vegetation", 5: "high vegetation",
-    6: "building", 7: "low noise", 9: "water", 10: "rail", 11: "road", 17: "bridge", 18: "high noise",
-}  # fmt: skip
-_MOST_CLASSES = 256  # more are likely to be instance numbers
+_PIECE_POINTS = 2_000_000  # The most that one crop has to search.
+_BYTES_AT_ONCE = 200_000_000  # A compressed file grows twenty times as it is read.
 
 
 class Summary(NamedTuple):
@@ -32,6 +25,7 @@ class Summary(NamedTuple):
     inputs: tuple[str, ...]
     labels: Counter[int]
     intensity: tuple[float, float]  # mean and variance
+    pieces: list[slice]  # of the rows, each an upright tile
     kept: Scan | None
 
     def scan(self) -> Scan:
@@ -39,114 +33,39 @@ class Summary(NamedTuple):
 
 
 def survey(paths: Sequence[Path], threads: int, cache_bytes: float) -> list[Summary]:
-    """Read every scan, and keep the first ones in memory."""
+    """Read every scan. The first stay in memory, and of the rest those too slow to read again go to disk."""
+    threads = min(threads, 1 + _BYTES_AT_ONCE // (1 + max(path.stat().st_size for path in paths)))
     summaries = []
     with ThreadPoolExecutor(threads) as pool, progress("reading", len(paths), "scan") as bar:
         for start in range(0, len(paths), threads):
-            for summary, scan in pool.map(_summarize, paths[start : start + threads]):
+            for summary in pool.map(_summarize, paths[start : start + threads]):
                 cache_bytes -= 4 * summary.points * (4 + sum(CHANNELS[name] for name in summary.inputs))
-                summaries.append(summary._replace(kept=scan) if cache_bytes >= 0 else summary)
+                if cache_bytes < 0:
+                    is_large = len(summary.pieces) > 1
+                    summary = summary._replace(kept=summary.scan().map(_on_disk) if is_large else None)
+                summaries.append(summary)
                 bar.update()
     return summaries
 
 
-def _summarize(path: Path) -> tuple[Summary, Scan]:
+def _summarize(path: Path) -> Summary:
     scan = load_labelled(path)
     assert scan.labels is not None
     counts = np.bincount(scan.labels + 1)
     labels = Counter({int(place) - 1: int(counts[place]) for place in counts.nonzero()[0]})
     intensity = scan.inputs.get("intensity", np.zeros(1))
     moments = float(intensity.mean(dtype=np.float64)), float(intensity.var(dtype=np.float64))
-    return Summary(path, len(scan.points), extent(scan), tuple(scan.inputs), labels, moments, None), scan
+    span, sizes = extent(scan), [len(scan.points)]
+    if len(scan.points) > _PIECE_POINTS and np.isfinite(span):
+        cores = [rows[core] for rows, core in tiles(scan.points, _PIECE_POINTS, voxel_size=0)]
+        scan, sizes = scan.take(np.concatenate(cores)), [len(core) for core in cores if len(core)]
+    pieces = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+    return Summary(path, len(scan.points), span, tuple(scan.inputs), labels, moments, pieces, scan)
 
 
-def parse_classes(text: str, paths: Sequence[Path]) -> Classes:
-    """A benchmark's name, or ids with optional names: `2=ground,6=building,9`."""
-    if text.lower() in _BENCHMARKS:
-        return _BENCHMARKS[text.lower()]
-    entries = [[word.strip() for word in entry.partition("=")] for entry in text.split(",")]
-    if not all(number.isdecimal() for number, _, _ in entries):
-        raise ValueError(
-            f"--classes must be {', '.join(_BENCHMARKS)} or ids such as 2,6 or 2=ground,6=roof; got {text!r}"
-        )
-    ids = tuple(int(number) for number, _, _ in entries)
-    return Classes(ids, tuple(name or _name(int(number), paths) for number, _, name in entries))
-
-
-def find_classes(summaries: Sequence[Summary]) -> Classes:
-    paths = [summary.path for summary in summaries]
-    if all(map(is_scannet, paths)):
-        return SCANNET20
-    lowest = 1 if all(ends_with(path, ".bin", *las.SUFFIXES) for path in paths) else 0  # 0 is "unlabelled"
-    ids = sorted({i for summary in summaries for i in summary.labels if lowest <= i <= LARGEST_ID})
-    if not 2 <= len(ids) <= _MOST_CLASSES:
-        raise ValueError(
-            f"expected 2 to {_MOST_CLASSES} classes in the training scans, found {len(ids)}. "
-            "Check their labels, or name the classes with --classes"
-        )
-    return Classes(tuple(ids), tuple(_name(i, paths) for i in ids))
-
-
-def _name(number: int, paths: Sequence[Path]) -> str:
-    standard = number in _LAS_NAMES and all(ends_with(path, *las.SUFFIXES) for path in paths)
-    return _LAS_NAMES[number] if standard else f"class {number}"
-
-
-def count_classes(summaries: Sequence[Summary], classes: Classes, role: str) -> np.ndarray:
-    """The points of each class. There must be some."""
-    labels = sum((summary.labels for summary in summaries), Counter[int]())
-    places = classes.index(np.array(list(labels)))
-    counts = np.bincount(places + 1, list(labels.values()), len(classes) + 1)[1:]
-    if not counts.any():
-        raise ValueError(
-            f"no point of the {role} scans is in one of the classes {_listed(classes.ids)}; "
-            f"their labels are {_listed(sorted(labels))}. See --classes"
-        )
-    return counts
-
-
-def _listed(ids: Sequence[int]) -> str:
-    return ",".join(map(str, ids[:24])) + (",..." if len(ids) > 24 else "")
-
-
-def class_weights(choice: str, counts: np.ndarray) -> np.ndarray:
-    if choice == "none":
-        return np.ones(len(counts))
-    if choice == "balanced":
-        # Bounded, so that a class of a few points cannot swamp the rest. The mean over points is 1.
-        shares = counts / counts.sum()
-        weights = np.maximum(shares, 1e-3) ** -0.5
-        return weights / (weights @ shares)
-    try:
-        weights = np.array([float(word) for word in choice.split(",")])
-    except ValueError:
-        weights = np.empty(0)
-    if len(weights) != len(counts) or not (weights.min() >= 0 and 0 < weights.max() < math.inf):
-        raise ValueError(
-            f"--class-weights must be none, balanced or {len(counts)} numbers from 0 up, got {choice!r}"
-        )
-    return weights
-
-
-def find_inputs(summaries: Sequence[Summary], wanted: Sequence[str] | None) -> tuple[str, ...]:
-    """Those that all scans have, unless the choice is made."""
-    if wanted is None:
-        return tuple(name for name in CHANNELS if all(name in summary.inputs for summary in summaries))
-    for summary in summaries:
-        check_inputs(summary.path, summary.inputs, wanted)
-    return tuple(wanted)
-
-
-def intensity_scale(summaries: Sequence[Summary]) -> tuple[float, float]:
-    """The mean and the standard deviation. Every sensor has its own unit."""
-    means, variances = np.array([summary.intensity for summary in summaries]).T
-    return float(means.mean()), math.sqrt(variances.mean() + means.var()) or 1.0
-
-
-def find_voxel_size(points: np.ndarray) -> float:
-    """The least of 0.001, 0.002, 0.005, 0.01, ... at which a voxel holds 1.5 different points on average."""
-    points = np.unique(points, axis=0)
-    for size in (float(f"{digit}e{power}") for power in range(-3, 4) for digit in (1, 2, 5)):
-        if 1.5 * len(np.unique(np.floor(points / size), axis=0)) <= len(points):
-            return size
-    raise ValueError("the first training scan has too few points to choose a voxel size. Give --voxel-size")
+def _on_disk(values: np.ndarray) -> np.ndarray:
+    """The file has no name, so not even a killed run leaves it behind."""
+    with tempfile.TemporaryFile() as file:
+        file.write(np.ascontiguousarray(values).data)
+        file.flush()
+        return np.asarray(np.memmap(file, values.dtype, "r", shape=values.shape))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -101,6 +102,8 @@ class Trainer:
             batch_size=None,
             sampler=range(len(self.losses), self.plan.recipe.steps),
             num_workers=workers,
+            # Forked workers share the kept scans, where others would each get a copy.
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
             pin_memory=workers > 0 and self.process.device.type == "cuda",
         )
 

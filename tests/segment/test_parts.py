@@ -7,13 +7,14 @@ import torch
 from sparsepool.data import Classes, Cloud
 from sparsepool.segment.augment import augment
 from sparsepool.segment.batches import crop
-from sparsepool.segment.labelling import tiles
+from sparsepool.segment.from_data import class_weights, find_voxel_size
 from sparsepool.segment.outputs import output_paths
 from sparsepool.segment.recipe import Recipe
 from sparsepool.segment.scans import Batch, Scan, prepare
 from sparsepool.segment.scores import confusion, metrics
 from sparsepool.segment.segmenter import GROUND_CELLS, heights
-from sparsepool.segment.survey import class_weights, find_voxel_size
+from sparsepool.segment.survey import survey
+from sparsepool.segment.tiles import tiles
 
 RNG = np.random.default_rng(0)
 FIELD = RNG.uniform(-500, 500, (20_000, 3)).astype(np.float32)
@@ -48,6 +49,19 @@ def test_crop_is_a_column_whose_rows_stay_together():
     part = crop(Scan(FIELD, {"colors": FIELD}, np.arange(len(FIELD))), 500, RNG)
     assert len(part.points) == 500 and np.array_equal(part.inputs["colors"], FIELD[part.labels])
     assert np.abs(part.points[:, :2]).max() < 200 < np.ptp(part.points[:, 2])
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 1e9])
+def test_large_scan_is_read_once_and_kept_in_pieces(tmp_path, monkeypatch, cache_bytes):
+    monkeypatch.setattr("sparsepool.segment.survey._PIECE_POINTS", 6000)
+    path = tmp_path / "a.npy"
+    np.save(path, np.rec.fromarrays([*FIELD.T, np.arange(len(FIELD))], names="x,y,z,label"))
+    (summary,) = survey([path], 1, cache_bytes)
+    path.unlink()
+    points, _, rows = summary.scan()
+    assert sorted(np.concatenate([rows[piece] for piece in summary.pieces])) == list(range(len(FIELD)))
+    assert np.ptp(points - FIELD[rows], axis=0).max() < 1e-3
+    assert [np.ptp(points[piece, :2], axis=0).max() < 501 for piece in summary.pieces] == [True] * 4
 
 
 def test_map_coordinates_keep_their_millimetres():
@@ -96,5 +110,6 @@ def test_scans_of_one_name_get_different_outputs():
         out / "a/x.laz",
         out / "b/x.laz",
     ]
+    assert output_paths([Path("x.bin"), Path("y.bin")], Path("v1.2"), None)[1] == Path("v1.2/y.label")
     with pytest.raises(ValueError, match="would both be written"):
         output_paths([Path("x.ply"), Path("x.pcd")], out, None)
