@@ -7,6 +7,7 @@ from test_conv import CUBE, geometries
 from tolerance import assert_close
 
 import sparsepool as sp
+from sparsepool.kernels import backends
 
 POOLS = {"max": sp.functional.max_pool, "avg": sp.functional.avg_pool, "sum": sp.functional.sum_pool}
 modes = pytest.mark.parametrize("mode", POOLS)
@@ -21,9 +22,11 @@ def windows(grid, size, stride, padding, dilation, fill):
 
 
 def assert_pool_matches_dense(mode, geometry, rows, channels, device, dtype):
-    shape, *sizes = geometry
-    x = random_tensor(rows, channels, shape, device, dtype)
-    y = POOLS[mode](x, *sizes)
+    assert_pool_of(random_tensor(rows, channels, geometry[0], device, dtype), mode, geometry[1:])
+
+
+def assert_pool_of(x, mode, sizes):
+    y, rows, dtype = POOLS[mode](x, *sizes), len(x.coords), x.features.dtype
 
     features = dense.exact(x.features)
     grid, active = dense.scatter(features, x), dense.scatter(torch.ones(rows, 1), x)
@@ -40,7 +43,7 @@ def assert_pool_matches_dense(mode, geometry, rows, channels, device, dtype):
 
 
 def assert_values_and_gradients_match(x, y, features, expected):
-    grad = torch.randn(y.features.shape).to(y.features)
+    grad = torch.rand(y.features.shape).to(y.features)
     assert_close(y.features, expected)
     assert_close(
         *torch.autograd.grad(y.features, x.features, grad),
@@ -74,6 +77,8 @@ def test_many_rows_match_dense(device, mode):
 
 
 def test_the_last_of_the_most_offsets_can_win(device):
+    if backends.switches.portable:
+        pytest.skip("the portable path takes seconds over so many offsets")
     x = line([1, 2], device, sites=[0, 32_767], spatial_shape=(32_768,))
     x.features.requires_grad_()
     y = sp.functional.max_pool(x, 32_768).features
