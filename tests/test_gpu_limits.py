@@ -25,11 +25,12 @@ def give_memory_back():
 
 def on_a_periodic_line(layer, pattern, periods):
     """The first, least, greatest and last period of the output and input gradient; the other gradients."""
-    features = pattern.repeat(periods, 1).requires_grad_()
+    line = pattern.repeat(periods + 1, 1)
+    features, grad = line[:-PERIOD].requires_grad_(), line[7 : 7 - PERIOD]
     coords = torch.nn.functional.pad(torch.arange(len(features), device="cuda")[:, None], (1, 0))
     with torch.autocast("cuda", torch.float16):
         y = layer(sp.SparseTensor(features, coords, (len(features),))).features
-    x_grad, *grads = torch.autograd.grad(y, [features, *layer.parameters()], features.detach())
+    x_grad, *grads = torch.autograd.grad(y, [features, *layer.parameters()], grad)
     by_period = (rows.detach().view(periods, PERIOD, CHANNELS) for rows in (y, x_grad))
     return [torch.stack([p[0], p[1:-1].amin(0), p[1:-1].amax(0), p[-1]]) for p in by_period], grads
 
