@@ -50,7 +50,7 @@ def pooling(rows: int, samples: int, mode: str, dtype: torch.dtype) -> Case:
 def response_norm(rows: int, layout: str, dtype: torch.dtype) -> Case:
     x = torch.randn(rows, CHANNELS, dtype=dtype)
     if layout != "rows":
-        x = x.view(-1, 125, 250, CHANNELS).movedim(-1, 1)
+        x = x.view(-1, 125, 125, CHANNELS).movedim(-1, 1)
         x = x.contiguous() if layout == "NCHW" else x
 
     def plain(x: Tensor) -> Tensor:

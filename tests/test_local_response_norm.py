@@ -54,6 +54,12 @@ def test_any_layout(device, dtype, size):
     assert out.is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.parametrize("size", [5, 8])
+@pytest.mark.parametrize("shape", [(2, 3, 128), (3, 61, 249), (2, 26, 750), (2, 9, 1003), (1, 2, 997)])
+def test_large_planes_of_any_alignment(device, dtype, shape, size):
+    assert_matches(torch.randn(shape).to(device, dtype), size)
+
+
 def test_batch_and_channels_stay_apart(device):
     out = local_response_norm(torch.tensor([1.0, 2, 3], device=device).view(1, 3, 1, 1), 3, alpha=3, beta=1)
     assert out.flatten().tolist() == pytest.approx([1 / 6, 2 / 15, 3 / 14])
@@ -66,7 +72,7 @@ def test_even_window_has_its_extra_channel_above(device):
 
 @pytest.mark.parametrize("huge", [1e15, torch.inf, torch.nan])
 @pytest.mark.parametrize("size", [5, 13])
-@pytest.mark.parametrize("shape", [(3, 64), (3, 64, 6)])
+@pytest.mark.parametrize("shape", [(3, 64), (3, 64, 6), (3, 64, 131)])
 def test_huge_channel_leaves_distant_channels_and_other_rows(device, shape, size, huge):
     def result_and_gradient(x):
         out = local_response_norm(x.requires_grad_(), size, alpha=1)

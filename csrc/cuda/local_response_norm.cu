@@ -1,6 +1,7 @@
 #include "common/local_response_norm.h"
+#include "cuda/conv/copy.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/numeric.cuh"
+#include "cuda/packs.cuh"
 
 namespace sparsepool {
 namespace {
@@ -143,44 +144,148 @@ struct Walk {
   }
 };
 
-// Channels first: a thread walks `span` channels of N neighbouring positions. The grid's y runs over spans.
-template <typename T, int N, int kReach, bool kGrad>
-__global__ void __launch_bounds__(kThreads) normalise_planes(Args args, int span) {
+// The channels that a block writes. The grid's y runs over spans.
+struct Span {
+  int begin, end;
+
+  __device__ Span(const Args& args, int length)
+      : begin(blockIdx.y * length), end(min(begin + length, args.layout.channels)) {}
+
+  __device__ bool has(int channel) const { return channel >= begin && channel < end; }
+};
+
+// Channels first, in small or unaligned planes: a thread walks one position straight through global memory.
+template <typename T, int kReach, bool kGrad>
+__global__ void __launch_bounds__(kThreads) normalise_positions(Args args, int length) {
   constexpr int kLag = Walk<kReach, kGrad>::kLag;
   const int channels = args.layout.channels;
-  const int64_t inner = args.layout.inner, position = thread_index() * N, outer = position / inner;
+  const int64_t inner = args.layout.inner, outer = thread_index() / inner;
   if (outer >= args.layout.outer) return;
-  const int begin = blockIdx.y * span, end = min(begin + span, channels);
+  const Span span(args, length);
 
-  Walk<kReach, kGrad> walks[N];
-  for (int channel = max(begin - kLag, 0); channel - kLag < end; channel += kWalkStep) {
-    const int64_t at = position + (outer * (channels - 1) + channel) * inner;
+  Walk<kReach, kGrad> walk;
+  for (int channel = max(span.begin - kLag, 0); channel - kLag < span.end; channel += kWalkStep) {
+    const int64_t at = thread_index() + (outer * (channels - 1) + channel) * inner;
     const auto load = [&](const void* from, int ahead) {
       const bool exists = static_cast<unsigned>(channel + ahead) < channels;
-      return exists ? Pack<T, N>::load(static_cast<const T*>(from) + at + ahead * inner) : Pack<T, N>{};
+      return exists ? static_cast<const T*>(from)[at + ahead * inner] : T(0.f);
     };
-    Pack<T, N> loaded[kWalkStep], loaded_grads[kWalkStep] = {};
+    float next[kWalkStep], grads[kWalkStep] = {}, results[kWalkStep];
 #pragma unroll
     for (int i = 0; i < kWalkStep; ++i) {
-      loaded[i] = load(args.features, i);
-      if (kGrad) loaded_grads[i] = load(args.grad, i - kReach);
+      next[i] = load(args.features, i);
+      if (kGrad) grads[i] = load(args.grad, i - kReach);
     }
-    float results[N][kWalkStep];
-#pragma unroll
-    for (int j = 0; j < N; ++j) {
-      float next[kWalkStep], grads[kWalkStep];
-#pragma unroll
-      for (int i = 0; i < kWalkStep; ++i) next[i] = loaded[i][j], grads[i] = loaded_grads[i][j];
-      walks[j].step(args, channel - kReach, next, grads, results[j]);
-    }
+    walk.step(args, channel - kReach, next, grads, results);
 #pragma unroll
     for (int i = 0; i < kWalkStep; ++i) {
-      float values[N];
-#pragma unroll
-      for (int j = 0; j < N; ++j) values[j] = results[j][i];
-      if (static_cast<unsigned>(channel + i - kLag - begin) >= end - begin) continue;
-      Pack<T, N>::of(values).store(static_cast<T*>(args.out) + at + (i - kLag) * inner);
+      if (span.has(channel + i - kLag)) static_cast<T*>(args.out)[at + (i - kLag) * inner] = results[i];
     }
+  }
+}
+
+// Larger planes pass through shared memory, so that they move 16 bytes at a time whatever their size. A stage
+// holds one step of the walk, and a warp moves each of its planes.
+constexpr int kTileThreads = 32 * kWalkStep;
+constexpr int kTilePositions = kTileThreads - 8;  // which leaves room to start before an unaligned plane
+constexpr int kInputStages = 3;
+
+template <typename T>
+constexpr int kStageSize = kWalkStep * (kTileThreads + 16 / sizeof(T));
+
+// Starts to copy the first `bytes` of a pack, and fills the rest with 0.
+__device__ __forceinline__ void copy_and_fill(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+// One tensor's way through the stages. Each call of `fetch` or `write` moves on by a step.
+template <typename T>
+struct Stream {
+  static constexpr int N = 16 / sizeof(T);
+
+  int64_t at;  // in the tensor: the tile's first position in this warp's plane
+  int64_t inner;
+  int channel;  // of that plane
+  // A value is as aligned in a stage as in the tensor. A step is whole packs, so these serve every step.
+  int shift, pitch;
+
+  __device__ Stream(int64_t origin, int64_t inner, int first_channel)
+      : at(origin + (first_channel + warp()) * inner),
+        inner(inner),
+        channel(first_channel + warp()),
+        shift((origin + first_channel * inner) & (N - 1)),
+        pitch(kTileThreads + (inner & (N - 1))) {}
+
+  __device__ static int warp() { return threadIdx.x / 32; }
+  __device__ int place(int plane) const { return shift + plane * pitch; }
+  __device__ void advance() { at += kWalkStep * inner, channel += kWalkStep; }
+
+  // Channels that do not exist are filled with 0.
+  __device__ void fetch(const void* tensor, int channels, int positions, T* stage) {
+    const int lead = place(warp()) & (N - 1);
+    const int count = static_cast<unsigned>(channel) < channels ? lead + positions : 0;
+#pragma unroll
+    for (int round = 0; round < kTileThreads / N; round += 32) {
+      const int i = (round + threadIdx.x % 32) * N, bytes = max(min(count - i, N), 0) * sizeof(T);
+      const T* from = static_cast<const T*>(tensor) + (bytes ? at - lead + i : 0);
+      copy_and_fill(stage + place(warp()) - lead + i, from, bytes);
+    }
+    advance();
+  }
+
+  __device__ void write(const T* stage, const Span& span, int positions, void* tensor) {
+    if (span.has(channel))
+      write_stretch<kTileThreads>(stage + place(warp()), positions, static_cast<T*>(tensor) + at);
+    advance();
+  }
+};
+
+template <typename T, int kReach, bool kGrad>
+__global__ void __launch_bounds__(kTileThreads) normalise_tiles(Args args, int length) {
+  extern __shared__ uint4 stages[];  // two of the results, then those of x, then those of the gradient
+  const auto stage = [](int index) { return reinterpret_cast<T*>(stages) + index * kStageSize<T>; };
+  const auto x_stage = [&](unsigned step) { return stage(2 + step % kInputStages); };
+  const auto grad_stage = [&](unsigned step) { return x_stage(step) + kInputStages * kStageSize<T>; };
+
+  constexpr int kLag = Walk<kReach, kGrad>::kLag;
+  const int channels = args.layout.channels;
+  const int64_t inner = args.layout.inner;
+  const unsigned across = ceil_div(inner, kTilePositions);
+  const int64_t position = int64_t{blockIdx.x % across} * kTilePositions;
+  const int64_t origin = int64_t{blockIdx.x / across} * channels * inner + position;
+  const int positions = inner - position < kTilePositions ? inner - position : kTilePositions;
+  const Span span(args, length);
+  const int first = max(span.begin - kLag, 0), steps = ceil_div(span.end + kLag - first, kWalkStep);
+
+  Stream<T> x(origin, inner, first), grad(origin, inner, first - kReach), out(origin, inner, first - kLag);
+  const auto fetch = [&](int step) {
+    if (step < steps) {
+      x.fetch(args.features, channels, positions, x_stage(step));
+      if (kGrad) grad.fetch(args.grad, channels, positions, grad_stage(step));
+    }
+    commit_copies();
+  };
+  for (int step = 0; step < kInputStages - 1; ++step) fetch(step);
+
+  Walk<kReach, kGrad> walk;
+  for (int step = 0;; ++step) {
+    await_copies<kInputStages - 2>();
+    __syncthreads();  // This step's values are in, and the last step is over.
+    fetch(step + kInputStages - 1);
+    if (step > 0) out.write(stage((step - 1) % 2), span, positions, args.out);
+    if (step == steps) return;
+    if (threadIdx.x >= positions) continue;
+    float next[kWalkStep], grads[kWalkStep] = {}, results[kWalkStep];
+#pragma unroll
+    for (int i = 0; i < kWalkStep; ++i) {
+      next[i] = x_stage(step)[x.place(i) + threadIdx.x];
+      if (kGrad) grads[i] = grad_stage(step)[grad.place(i) + threadIdx.x];
+    }
+    walk.step(args, first + step * kWalkStep - kReach, next, grads, results);
+#pragma unroll
+    for (int i = 0; i < kWalkStep; ++i) stage(step % 2)[out.place(i) + threadIdx.x] = results[i];
   }
 }
 
@@ -193,16 +298,17 @@ void normalise_in_registers(const Args& args, const Launch& launch) {
         ceil_div(outer * ceil_div(channels, Tiling::kPack), Tiling::kRounds * Tiling::kStep);
     return start(normalise_rows<T, kReach, kGrad>, grid_for(32 * warps, kThreads), launch, args);
   }
-  constexpr int kPair = 4 / sizeof(T);
-  const bool paired = inner % kPair == 0 && aligned_to_16(args.features, args.grad, args.out);
-  const int64_t walkers = outer * inner / (paired ? kPair : 1);
+  const bool tiled = inner >= kTileThreads / 2 && aligned_to_16(args.features, args.grad, args.out);
+  const int shared_bytes = (2 + (kGrad ? 2 : 1) * kInputStages) * kStageSize<T> * sizeof(T);
+  Grid grid = tiled ? Grid{dim3(outer * ceil_div(inner, kTilePositions)), dim3(kTileThreads), shared_bytes}
+                    : grid_for(outer * inner, kThreads);
   // Each span reads its neighbours' ends again, so there are only as many as it takes to fill the GPU.
-  const int64_t spans = std::min<int64_t>(ceil_div(2048 * gpu_of(launch).multiprocessors, walkers), 1024);
-  const int span = std::max<int>(ceil_div(channels, spans), 3 * kWalkStep);
-  Grid grid = grid_for(walkers, kThreads);
-  grid.blocks.y = ceil_div(channels, span);
-  start(paired ? normalise_planes<T, kPair, kReach, kGrad> : normalise_planes<T, 1, kReach, kGrad>, grid,
-        launch, args, span);
+  const int64_t spans =
+      std::min<int64_t>(ceil_div(2048 * gpu_of(launch).multiprocessors, outer * inner), 1024);
+  const int length = std::max<int>(ceil_div(channels, spans), 3 * kWalkStep);
+  grid.blocks.y = ceil_div(channels, length);
+  start(tiled ? normalise_tiles<T, kReach, kGrad> : normalise_positions<T, kReach, kGrad>, grid, launch, args,
+        length);
 }
 
 // Any window, with a thread for each value. The gradient takes two passes, the first of which leaves `pulls`.

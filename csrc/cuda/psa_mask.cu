@@ -2,7 +2,7 @@
 // 16 bytes at a time. Maps are mostly of odd size, so each plane's stretch has an alignment of its own.
 #include "common/psa_mask.h"
 #include "cuda/launch.cuh"
-#include "cuda/numeric.cuh"
+#include "cuda/packs.cuh"
 
 namespace sparsepool {
 namespace {
@@ -54,22 +54,10 @@ struct Tile {
     }
   }
 
-  // A warp for each plane: whole packs, then the loose values before and after them.
+  // A warp for each plane.
   __device__ void write(T* out, int64_t plane_size) const {
-    constexpr int N = kPack<T>;
-    const int lane = threadIdx.x % 32;
     for (int plane = threadIdx.x / 32; plane < planes; plane += kPositions / 32) {
-      const T* from = values + plane * pitch;
-      T* to = out + plane * plane_size;
-      const int head = min(static_cast<int>(-reinterpret_cast<uintptr_t>(to) / sizeof(T) % N), positions);
-      const int tail = head + (positions - head) / N * N;
-#pragma unroll
-      for (int round = 0; round < kPositions / N; round += 32) {
-        const int at = head + (round + lane) * N;
-        if (at < tail) *reinterpret_cast<uint4*>(to + at) = *reinterpret_cast<const uint4*>(from + at);
-      }
-      const int loose = lane < head ? lane : tail + lane - head;
-      if (loose < positions) to[loose] = from[loose];
+      write_stretch<kPositions>(values + plane * pitch, positions, out + plane * plane_size);
     }
   }
 };
