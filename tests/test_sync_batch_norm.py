@@ -174,7 +174,8 @@ def scans(counts):
 
 
 def summed_loss(x):
-    return (x.features * torch.arange(8).to(x.features)).sin().sum()
+    # A faster wave would magnify each rounding of float32 until the test measured nothing else.
+    return (x.features * torch.linspace(0.25, 1, 8).to(x.features) + 1).sin().sum()
 
 
 def on_rank_train(model, conversion, inputs, device):
