@@ -8,7 +8,10 @@ namespace sparsepool {
 namespace {
 
 constexpr int kMaxThreads = 256;
+// Told nothing of this, the compiler saves registers by waiting for each load in turn.
+constexpr int kLeastBlocks = 3;
 constexpr int kRowsInFlight = 8;
+constexpr int kPartialsInFlight = 4;
 constexpr int kSpreadRows = 8;  // for each thread
 
 // Wide rows are cut into equal strips of up to a warp's packs. Consecutive blocks take a row's strips.
@@ -55,12 +58,17 @@ struct Accumulator {
     for (int j = 0; j < N; ++j) own.values[j].join(other.values[j]);
   }
 
+  // Loads past a run's end repeat its last item, so that no branch comes between them and they all start at
+  // once. A repeat does a maximum no harm.
+  __device__ void join_if(bool exists, int j, Reducer other) {
+    own.values[j].join(exists || std::is_same_v<Reducer, Max> ? other : Reducer::empty());
+  }
+
   __device__ void add_rows(const Run& run) {
     const int lanes = blockDim.y;
     for (int first = threadIdx.y; first < run.count; first += kRowsInFlight * lanes) {
       int32_t rows[kRowsInFlight];
       Pack<T, N> loaded[kRowsInFlight];
-      // Loads past the end repeat the last row. Without branches between them, they all start at once.
 #pragma unroll
       for (int i = 0; i < kRowsInFlight; ++i)
         rows[i] = args.groups.order[run[min(first + i * lanes, run.count - 1)]];
@@ -71,18 +79,28 @@ struct Accumulator {
       }
 #pragma unroll
       for (int i = 0; i < kRowsInFlight; ++i) {
-        const bool exists = first + i * lanes < run.count;
 #pragma unroll
         for (int j = 0; j < N; ++j)
-          own.values[j].join(exists ? Reducer::of(loaded[i][j], rows[i]) : Reducer::empty());
+          join_if(first + i * lanes < run.count, j, Reducer::of(loaded[i][j], rows[i]));
       }
     }
   }
 
   __device__ void add(const Level& level, const Run& run) {
     if (level.span == 1) return add_rows(run);
-#pragma unroll 4
-    for (int i = threadIdx.y; i < run.count; i += blockDim.y) join(partial(level, run[i]));
+    const int lanes = blockDim.y;
+#pragma unroll 1
+    for (int first = threadIdx.y; first < run.count; first += kPartialsInFlight * lanes) {
+      Partial loaded[kPartialsInFlight];
+#pragma unroll
+      for (int i = 0; i < kPartialsInFlight; ++i)
+        loaded[i] = partial(level, run[min(first + i * lanes, run.count - 1)]);
+#pragma unroll
+      for (int i = 0; i < kPartialsInFlight; ++i) {
+#pragma unroll
+        for (int j = 0; j < N; ++j) join_if(first + i * lanes < run.count, j, loaded[i].values[j]);
+      }
+    }
   }
 
   // Leaves the result in lane 0. The whole block must call it.
@@ -99,7 +117,7 @@ struct Accumulator {
 
 // A block for each item of the level above `below`.
 template <typename T, int N, typename Reducer>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, kLeastBlocks)
     pool_pieces(ActivePoolingArgs args, Strips strips, Level below) {
   const Level level = below.above();
   if (!level.is_in_one_group(args.groups, strips.block())) return;
@@ -112,7 +130,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 // A block's z runs over groups.
 template <typename T, int N, typename Reducer>
-__global__ void __launch_bounds__(kMaxThreads) pool_groups(ActivePoolingArgs args, Strips strips) {
+__global__ void __launch_bounds__(kMaxThreads, kLeastBlocks)
+    pool_groups(ActivePoolingArgs args, Strips strips) {
   const int64_t group = strips.block() * blockDim.z + threadIdx.z;
   const bool active = strips.pack() < strips.packs && group < args.groups.count;
   Accumulator<T, N, Reducer> total(args, strips.pack());
