@@ -59,6 +59,39 @@ def test_features_past_31_bits_of_elements_give_what_a_short_line_does(make):
         assert_close(actual, three + (PERIODS - 3) * (four - three), torch.float16)
 
 
+def pool_each_sample(x, mode):
+    sites = torch.cartesian_prod(*(torch.arange(size, device=x.device) for size in x.shape[:2]))
+    return sp.functional.active_pooling(sp.SparseTensor(x.flatten(0, 1), sites), mode)
+
+
+PER_SAMPLE = {
+    "mean": ((1001, 256), lambda x: pool_each_sample(x, "mean")),
+    "max": ((1001, 256), lambda x: pool_each_sample(x, "max")),
+    "lrn rows": ((256,), sp.nn.LocalResponseNorm(5, alpha=1)),
+    "lrn small planes": ((20, 49), sp.nn.LocalResponseNorm(5, alpha=1)),
+    "lrn large planes": ((20, 1001), sp.nn.LocalResponseNorm(5, alpha=1)),
+    "softmax": ((200,), lambda x: sp.nn.FocalLoss(reduction="none")(x, x.new_ones(len(x), dtype=torch.long))),
+    "psa": ((361, 19, 19), sp.nn.PSAMask("distribute", 19)),
+}
+
+
+@pytest.mark.parametrize("name", PER_SAMPLE)
+def test_a_sample_past_31_bits_of_elements_gives_what_it_does_alone(name):
+    if torch.cuda.mem_get_info()[0] < 20 * 10**9:
+        pytest.skip("needs 20 GB of free GPU memory")
+    shape, operator = PER_SAMPLE[name]
+    sample = torch.randn(1, *shape, device="cuda", dtype=torch.float16)
+
+    def last_of(samples):
+        x = sample.new_zeros(samples, *shape)
+        x[-1:] = sample
+        out = operator(x.requires_grad_())
+        return out[-1].detach().clone(), torch.autograd.grad(out, x, out.detach())[0][-1].clone()
+
+    for actual, expected in zip(last_of(2**31 // sample.numel() + 2), last_of(1), strict=True):
+        assert_close(actual, expected)
+
+
 def tiny_net(channels):
     return sp.nn.Sequential(
         sp.nn.ConvBlock(sp.nn.SubmanifoldConv2d(channels, channels, 3), sp.nn.BatchNorm(channels)),
