@@ -1,0 +1,57 @@
+"""A page's `python` blocks run as one script, on the CPU. A block fenced as `py` is only shown."""
+
+import importlib
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import sparsepool as sp
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^ *```python\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+
+
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def script_of(text):
+    """The blocks, on the lines that they have in the page."""
+    script = ""
+    for block in BLOCK.finditer(text):
+        script += "\n" * (text.count("\n", 0, block.start(1)) - script.count("\n")) + textwrap.dedent(
+            block[1]
+        )
+    return script
+
+
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+
+
+def test_the_script_has_the_python_blocks_on_their_own_lines():
+    page = "text\n```python\na\n```\n```py\nb\n```\n- item\n  ```python\n  c\n  ```\n"
+    assert script_of(page) == "\n\na\n\n\n\n\n\n\nc\n"
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if script_of(text_of(page))])
+def test_the_examples_run(page, tmp_path):
+    script = tmp_path / f"page_{Path(page).stem}.py"
+    script.write_text(script_of(text_of(page)), encoding="utf-8")
+    paths = os.pathsep.join([str(Path(sp.__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
+    result = subprocess.run(
+        [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("module", ["", ".nn", ".functional", ".rules", ".models", ".data"])
+def test_the_manual_has_every_public_name(module):
+    words = set(re.findall(r"\w+", text_of("docs/api.md")))
+    names = importlib.import_module(f"sparsepool{module}").__all__
+    assert {re.sub(r"[124]d$", "3d", name) for name in names} <= words
