@@ -7,22 +7,17 @@ namespace sparsepool {
 namespace {
 
 template <typename T>
-void add_products(const T* a, const T* b, int channels, float* sums) {
-  for (int c = 0; c < channels; ++c) sums[c] += a[c] * b[c];
-}
-
-template <typename T>
 void convolve(const DepthwiseArgs& args, const Launch& launch) {
   const int64_t channels = args.channels;
   const T* features = static_cast<const T*>(args.features);
   const T* weight = static_cast<const T*>(args.weight);
-  const auto reduce = [&](int64_t, const Links& links, float* sums) {
-    if (args.bias) std::copy_n(args.bias, channels, sums);
-    for (const Link& link : links) {
-      add_products(weight + link.offset * channels, features + link.row * channels, channels, sums);
+  reduce_neighbors<T>(args, launch, [=, bias = args.bias](int64_t, Links links, int c, int lanes) {
+    Vector sum = bias ? load(bias + c, lanes) : Vector{};
+    for (const auto [offset, row] : links) {
+      sum += load(weight + offset * channels + c, lanes) * load(features + row * channels + c, lanes);
     }
-  };
-  reduce_neighbors(args.table, channels, static_cast<T*>(args.out), launch, reduce);
+    return sum;
+  });
 }
 
 template <typename T>
@@ -30,16 +25,21 @@ void sum_part(const DepthwiseWeightGradArgs& args, int64_t part) {
   const Table& table = args.table;
   const int64_t channels = args.channels, step = int64_t{args.parts} * kDepthwisePiece;
   const T* features = static_cast<const T*>(args.features);
+  const T* grad = static_cast<const T*>(args.grad);
   float* sums = args.partials + part * table.offsets * channels;
-  std::fill_n(sums, table.offsets * channels, 0.f);
-  Links links(table);
-  for (int64_t first = part * kDepthwisePiece; first < table.slots; first += step) {
-    for (int64_t slot = first; slot < std::min(first + kDepthwisePiece, table.slots); ++slot) {
-      const T* grad = static_cast<const T*>(args.grad) + row_of(table, slot) * channels;
-      for (const Link& link : links.of(slot)) {
-        add_products(grad, features + link.row * channels, channels, sums + link.offset * channels);
+  const auto add_row = [=](int64_t output, Links links) {
+    for_each_vector(channels, [&](int c, int lanes) {
+      const Vector factor = load(grad + output * channels + c, lanes);
+      for (const auto [offset, row] : links) {
+        float* sum = sums + offset * channels + c;
+        store(sum, load(sum, lanes) + factor * load(features + row * channels + c, lanes), lanes);
       }
-    }
+    });
+  };
+  std::fill_n(sums, table.offsets * channels, 0.f);
+  for (int64_t first = part * kDepthwisePiece; first < table.slots; first += step) {
+    for_each_slot(table, first, std::min(first + kDepthwisePiece, table.slots), features, grad, channels,
+                  add_row);
   }
 }
 

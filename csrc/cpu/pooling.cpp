@@ -1,5 +1,5 @@
 // Pooling over windows, and its gradient.
-#include "common/pooling.h"
+#include "interface/pooling.h"
 
 #include <cmath>
 
@@ -8,48 +8,63 @@
 namespace sparsepool {
 namespace {
 
+using Winners = int16_t __attribute__((vector_size(kLanes * sizeof(int16_t))));
+
 template <typename T>
-void sum(const PoolingArgs& args, int64_t row, const Links& links, float* sums) {
-  const int channels = args.channels, count = links.size();
-  for (const Link& link : links) {
-    const T* from = static_cast<const T*>(args.features) + link.row * channels;
-    for (int c = 0; c < channels; ++c) sums[c] += from[c];
-  }
-  if (args.counts) args.counts[row] = count;
-  if (args.mode != WindowMode::mean || count == 0) return;
-  for (int c = 0; c < channels; ++c) sums[c] /= count;
+Vector features_at(const PoolingArgs& args, int64_t row, int c, int lanes) {
+  return load(static_cast<const T*>(args.features) + row * args.channels + c, lanes);
 }
 
 template <typename T>
-void max(const PoolingArgs& args, int64_t row, const Links& links, float* best) {
-  const int channels = args.channels;
-  int16_t* winners = args.winners ? args.winners + row * channels : nullptr;
-  if (winners) std::fill_n(winners, channels, links.size() ? links.begin()->offset : -1);
-  if (links.size()) std::fill_n(best, channels, -INFINITY);
-  for (const Link& link : links) {
-    const T* from = static_cast<const T*>(args.features) + link.row * channels;
-    const int16_t offset = link.offset;
-    for (int c = 0; winners && c < channels; ++c) winners[c] = beats(from[c], best[c]) ? offset : winners[c];
-    for (int c = 0; c < channels; ++c) best[c] = beats(from[c], best[c]) ? float{from[c]} : best[c];
-  }
+void sum(const PoolingArgs& args, const Launch& launch) {
+  reduce_neighbors<T>(args, launch, [args](int64_t output, Links links, int c, int lanes) {
+    Vector total{};
+    for (const Link& link : links) total += features_at<T>(args, link.row, c, lanes);
+    if (args.counts) args.counts[output] = links.count;
+    return args.mode == WindowMode::mean && links.count ? total / float(links.count) : total;
+  });
 }
 
 template <typename T>
-void shares(const PoolingArgs& args, const Links& links, float* sums) {
-  const int channels = args.channels;
-  for (const Link& link : links) {
-    const T* grad = static_cast<const T*>(args.features) + link.row * channels;
-    if (args.mode == WindowMode::max) {
-      const int16_t* winners = args.winners + link.row * channels;
-      for (int c = 0; c < channels; ++c) {
-        const float value = grad[c];
-        sums[c] += winners[c] == link.offset ? value : 0.f;
-      }
-    } else {
-      const float share = args.mode == WindowMode::mean ? 1.f / std::max(args.counts[link.row], 1) : 1.f;
-      for (int c = 0; c < channels; ++c) sums[c] += grad[c] * share;
+void max(const PoolingArgs& args, const Launch& launch) {
+  reduce_neighbors<T>(args, launch, [args](int64_t output, Links links, int c, int lanes) {
+    Vector best = Vector{} - (links.count ? INFINITY : 0);
+    Mask holders = Mask{} + (links.count ? links.first->offset : -1);
+    for (const auto [offset, row] : links) {
+      const Vector value = features_at<T>(args, row, c, lanes);
+      const Mask wins = ~(value <= best) & (best == best);
+      best = wins ? value : best;
+      holders = wins ? Mask{} + offset : holders;
     }
-  }
+    const Winners winners = __builtin_convertvector(holders, Winners);
+    if (args.winners)
+      std::memcpy(args.winners + output * args.channels + c, &winners, lanes * sizeof(int16_t));
+    return best;
+  });
+}
+
+template <typename T>
+void mean_shares(const PoolingArgs& args, const Launch& launch) {
+  reduce_neighbors<T>(args, launch, [args](int64_t, Links links, int c, int lanes) {
+    Vector total{};
+    for (const Link& link : links) {
+      total += features_at<T>(args, link.row, c, lanes) / float(std::max(args.counts[link.row], 1));
+    }
+    return total;
+  });
+}
+
+template <typename T>
+void max_shares(const PoolingArgs& args, const Launch& launch) {
+  reduce_neighbors<T>(args, launch, [args](int64_t, Links links, int c, int lanes) {
+    Vector total{};
+    for (const auto [offset, row] : links) {
+      Winners winners{};
+      std::memcpy(&winners, args.winners + row * args.channels + c, lanes * sizeof(int16_t));
+      total += keep(__builtin_convertvector(winners, Mask) == offset, features_at<T>(args, row, c, lanes));
+    }
+    return total;
+  });
 }
 
 }  // namespace
@@ -57,18 +72,17 @@ void shares(const PoolingArgs& args, const Links& links, float* sums) {
 void pooling(const PoolingArgs& args, const Launch& launch) {
   with_type(args.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const auto reduce = args.mode == WindowMode::max ? max<T> : sum<T>;
-    reduce_neighbors(
-        args.table, args.channels, static_cast<T*>(args.out), launch,
-        [&](int64_t row, const Links& links, float* values) { reduce(args, row, links, values); });
+    if (args.mode == WindowMode::max) return max<T>(args, launch);
+    sum<T>(args, launch);
   });
 }
 
 void pooling_grad(const PoolingArgs& args, const Launch& launch) {
   with_type(args.dtype, [&](auto zero) {
     using T = decltype(zero);
-    reduce_neighbors(args.table, args.channels, static_cast<T*>(args.out), launch,
-                     [&](int64_t, const Links& links, float* sums) { shares<T>(args, links, sums); });
+    if (args.mode == WindowMode::max) return max_shares<T>(args, launch);
+    if (args.mode == WindowMode::mean) return mean_shares<T>(args, launch);
+    sum<T>(args, launch);
   });
 }
 

@@ -1,6 +1,6 @@
 // Pooling over windows, and its gradient.
-#include "common/pooling.h"
 #include "cuda/neighbors.cuh"
+#include "interface/pooling.h"
 
 namespace sparsepool {
 namespace {
@@ -26,6 +26,9 @@ struct WindowSum : Reduction<T, N, PoolingArgs> {
     this->store(row);
   }
 };
+
+// NaN beats every number, and a tie stays with the earlier offset.
+__device__ bool beats(float value, float best) { return !(value <= best) & (best == best); }
 
 template <typename T, int N>
 struct WindowMax : Reduction<T, N, PoolingArgs> {
