@@ -21,7 +21,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 CSRC = Path(__file__).resolve().parent / "csrc"
-CXX = shlex.split(os.environ.get("CXX", "c++"))
+CXX = shlex.split(os.environ.get("CXX") or "c++")
 CXXFLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))
 SHARED = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
 COMMON = ["-std=c++17", "-O3", f"-I{CSRC}"]
@@ -47,6 +47,22 @@ def tell(message: str) -> None:
     print(f"sparsepool: {message}", file=sys.stderr)
 
 
+def setting(name: str, *choices: str) -> str:
+    """An environment variable: one of `choices`, or empty."""
+    value = os.environ.get(name, "")
+    if value and value not in choices:
+        sys.exit(f"sparsepool: {name} is {value!r}; expected one of {', '.join(choices)}.")
+    return value
+
+
+def do_without(lack: str, outcome: str) -> list:
+    """Build no modules and say why, unless the CUDA kernels were demanded."""
+    if setting("SPARSEPOOL_CUDA", "0", "1") == "1":
+        sys.exit(f"sparsepool: SPARSEPOOL_CUDA=1, but {lack}.")
+    tell(f"{lack}, so {outcome}.")
+    return []
+
+
 def output_of(*command: str) -> str:
     """What a command prints, or nothing if it is missing or fails."""
     try:
@@ -67,15 +83,9 @@ def compiles(source: str, *flags: str) -> bool:
 
 
 def find_nvcc() -> str | None:
-    wanted = os.environ.get("SPARSEPOOL_CUDA")
-    if wanted == "0":
-        return None
     home = os.environ.get("CUDA_HOME")
     places = [*([f"{home}/bin/nvcc"] if home else []), "nvcc", "/usr/local/cuda/bin/nvcc"]
-    nvcc = next(filter(None, map(shutil.which, places)), None)
-    if nvcc is None and wanted == "1":
-        sys.exit("sparsepool: SPARSEPOOL_CUDA=1, but nvcc is neither on PATH nor in CUDA_HOME/bin.")
-    return nvcc
+    return next(filter(None, map(shutil.which, places)), None)
 
 
 def gpu_architectures(nvcc: str) -> dict[int, bool]:
@@ -120,7 +130,7 @@ class Module(Extension):
 
 def cpu_modules() -> list[Module]:
     names = list(INSTRUCTION_SETS) if platform.machine().lower() in ("x86_64", "amd64") else ["generic"]
-    if (only := os.environ.get("SPARSEPOOL_CPU")) in names:
+    if (only := setting("SPARSEPOOL_CPU", *INSTRUCTION_SETS)) in names:
         names = [only]
     openmp = ["-fopenmp"] if compiles("#include <omp.h>", "-fopenmp") else []
     if not openmp:
@@ -134,11 +144,13 @@ def cpu_modules() -> list[Module]:
 
 
 def cuda_modules() -> list[Module]:
-    nvcc = find_nvcc()
-    architectures = gpu_architectures(nvcc) if nvcc else {}
-    if not nvcc or not architectures:
-        tell("building for the CPU only. The CUDA kernels need nvcc and a target of sm_80 or later.")
-        return []
+    outcome = "this build is for the CPU only"
+    if setting("SPARSEPOOL_CUDA", "0", "1") == "0":
+        return do_without("SPARSEPOOL_CUDA is 0", outcome)
+    if not (nvcc := find_nvcc()):
+        return do_without("nvcc is neither on PATH nor in CUDA_HOME/bin", outcome)
+    if not (architectures := gpu_architectures(nvcc)):
+        return do_without("there is no target of sm_80 or later", outcome)
     command = [nvcc, *COMMON, "--expt-relaxed-constexpr", f"-Xcompiler={','.join(HOST)}"]
     command += [f"-DSPARSEPOOL_WGMMA={int(90 in architectures)}", "-Xfatbin=-compress-all"]
     commands = {}
@@ -154,12 +166,14 @@ def cuda_modules() -> list[Module]:
 
 
 def all_modules() -> list[Module]:
-    if compiles("#include <Python.h>", "-std=c++17", f"-I{sysconfig.get_path('include')}"):
-        return cpu_modules() + cuda_modules()
-    if os.environ.get("SPARSEPOOL_CUDA") == "1":
-        sys.exit("sparsepool: SPARSEPOOL_CUDA=1, but a C++17 compiler or Python's headers are missing.")
-    tell("found no C++17 compiler with Python's headers. Installing the slow, portable path alone.")
-    return []
+    outcome = "only the slow, portable path is installed"
+    if sys.platform == "win32":
+        return do_without("the kernels do not build on Windows", outcome)
+    if not compiles("", "-std=c++17"):
+        return do_without(f"{CXX[0]} is not a working C++17 compiler", outcome)
+    if not compiles("#include <Python.h>", f"-I{sysconfig.get_path('include')}"):
+        return do_without("Python's headers are missing", outcome)
+    return cpu_modules() + cuda_modules()
 
 
 class BuildWithNinja(build_ext):
@@ -171,7 +185,11 @@ class BuildWithNinja(build_ext):
         (folder / "build.ninja").write_text(NINJA_RULES + "".join(map(self.steps, self.extensions)))
         program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
         jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))
-        subprocess.run([program, "-C", str(folder), "-j", jobs], check=True)
+        if subprocess.run([program, "-C", str(folder), "-j", jobs]).returncode:
+            sys.exit("sparsepool: the kernels did not compile. docs/install.md says how to do without them.")
+        # What an earlier build with other settings left here would end up in the wheel.
+        for stale in Path(self.build_lib).glob("sparsepool/kernels/*.so"):
+            stale.unlink()
         for module in self.extensions:
             target = Path(self.get_ext_fullpath(module.name))
             target.parent.mkdir(parents=True, exist_ok=True)
