@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 GPUS := 8.0 8.6 8.9 9.0 10.0 12.0
-SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -g1
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1
 
 # The CUDA kernels take minutes to build, and are no use without a driver.
 ifeq ($(shell command -v nvidia-smi),)
@@ -36,7 +36,8 @@ sanitize: .venv/installed
 	SPARSEPOOL_CUDA=0 CXXFLAGS="$(SANITIZERS)" $(BIN)/python setup.py -q build --build-lib build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-	$(BIN)/pytest -o pythonpath="build/sanitize tests" --capture=sys -k "not portable" -m "not gpu" $(TESTS)
+	$(BIN)/pytest -o pythonpath="build/sanitize tests" --capture=sys \
+	-m "not gpu" -k "not portable" --ignore tests/test_install.py $(TESTS)
 
 kernels: .venv/installed
 	$(BIN)/python setup.py -q build_ext --inplace

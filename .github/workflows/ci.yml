@@ -1,0 +1,66 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+    tags: ["v*"]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+env:
+  # The runners have no GPU, and no room for torch's CUDA libraries.
+  PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
+jobs:
+  check:
+    runs-on: ubuntu-24.04
+    container: nvidia/cuda:13.0.0-devel-ubuntu22.04
+    timeout-minutes: 60
+    steps:
+      - run: apt-get update && apt-get install -y git
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: .ci/run
+
+  sanitize:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - run: make sanitize
+
+  wheel:
+    runs-on: ubuntu-24.04
+    container: nvidia/cuda:13.0.0-devel-ubuntu22.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.10", "3.11", "3.12", "3.13"]
+        include:
+          - python: "3.10"
+            torch: ==2.4.0 # The oldest that we declare. The others get the newest.
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      - name: Build the sdist, and the wheel from it
+        run: pip install build && SPARSEPOOL_CUDA=1 python -m build
+      - name: Test the wheel, with the sources out of its way
+        run: |
+          pip install "torch${{ matrix.torch }}" "$(echo dist/*.whl)[test]"
+          rm -r sparsepool
+          pytest --ignore tests/test_install.py
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist-${{ matrix.python }}
+          path: dist/
