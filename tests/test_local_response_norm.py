@@ -123,6 +123,7 @@ def test_gradcheck(size):
     ("change", "error"),
     [
         ({"x": torch.zeros(2, 3).long()}, TypeError),
+        ({"x": torch.zeros(2, 3).to_sparse()}, TypeError),
         ({"size": 0}, ValueError),
         ({"size": 2.5}, TypeError),
         ({"alpha": -1}, ValueError),

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparsepool.kernels.backends import KERNEL_DTYPES
@@ -16,6 +17,8 @@ def check_floats(name: str, value: Any) -> Tensor:
         raise TypeError(f"{name} is a {type(value).__name__}; expected a floating-point tensor.")
     if not value.is_floating_point():
         raise TypeError(f"{name} is {value.dtype}; expected a floating-point tensor.")
+    if value.layout is not torch.strided:
+        raise TypeError(f"{name} has the layout {value.layout}; expected a dense tensor.")
     return value
 
 

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsepool.functional.checks import check_choice, check_floats, check_integer
+from sparsepool.functional.checks import check_choice, check_floats
 from sparsepool.kernels import psa_mask as kernels
 from sparsepool.kernels.backends import serves
 from sparsepool.kernels.eager import eager
+from sparsepool.rules.geometry import per_axis
 
 
 @eager
@@ -40,10 +41,7 @@ def psa_mask(x: Tensor, mode: str, mask_size: int | Sequence[int]) -> Tensor:
 
 
 def check_options(mode: Any, mask_size: Any) -> tuple[str, tuple[int, int]]:
-    sizes = mask_size if isinstance(mask_size, Sequence) else (mask_size, mask_size)
-    if len(sizes) != 2:
-        raise ValueError(f"mask_size is {mask_size!r}; expected one integer or two.")
-    height, width = (check_integer("mask_size", size, 1, 2**30) for size in sizes)
+    height, width = per_axis("mask_size", mask_size, 2, 1, 2**30)
     return check_choice("mode", mode, ("collect", "distribute")), (height, width)
 
 

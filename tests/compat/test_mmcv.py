@@ -28,7 +28,7 @@ def test_psa_mask(psa_type):
     assert torch.equal(
         mmcv.PSAMask(psa_type=psa_type, mask_size=(2, 3))(x), sp.nn.PSAMask(psa_type, (2, 3))(x)
     )
-    with pytest.raises(TypeError, match="mask_size is None"):
+    with pytest.raises(TypeError, match=r"mask_size .* None"):
         mmcv.PSAMask(psa_type)(x)
 
 
