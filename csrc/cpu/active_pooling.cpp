@@ -10,6 +10,7 @@ namespace sparsepool {
 namespace {
 
 constexpr int64_t kGrain = 1 << 16;  // values that a thread takes at once
+constexpr int64_t kLookAhead = 16;   // entries; a voxel's points may lie anywhere
 
 template <typename Reducer>
 Reducer* partial(const ActivePoolingArgs& args, const Level& level, int64_t item) {
@@ -35,6 +36,8 @@ void add(const ActivePoolingArgs& args, const Level& level, const Run& run, Redu
   for (int i = 0; i < run.count; ++i) {
     if (level.span == 1) {
       const int32_t row = args.groups.order[run[i]];
+      const int64_t later = args.groups.order[std::min(run[i] + kLookAhead, args.groups.entries - 1)];
+      __builtin_prefetch(static_cast<const T*>(args.features) + later * channels);
       add_row(static_cast<const T*>(args.features) + int64_t{row} * channels, row, channels, total);
     } else {
       const Reducer* values = partial<Reducer>(args, level, run[i]);
@@ -77,7 +80,9 @@ void pool(const ActivePoolingArgs& args, const Launch& launch) {
       const int64_t at = group * channels;
       for (int64_t c = 0; c < channels; ++c) results[c] = total[c].finish(args, rows, at + c);
       T* out = static_cast<T*>(args.out) + at;
-      for_each_vector(channels, [&](int c, int lanes) { store(out + c, load(&results[c], lanes), lanes); });
+      int64_t c = 0;
+      for (; c + kLanes <= channels; c += kLanes) store(out + c, load(&results[c]));
+      for (; c < channels; ++c) out[c] = results[c];
     }
   });
 }
