@@ -101,7 +101,7 @@ class SparseTensor:
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
         if not isinstance(other, SparseTensor):
             return NotImplemented
-        check_same_sites("the operands of +", self, other)
+        check_same_sites("the operands of +", self._sites, other._sites)
         if self.features.shape != other.features.shape:
             channels = f"{self.features.shape[1]} and {other.features.shape[1]}"
             raise ValueError(f"the operands of + must have equal channel counts, got {channels}.")
@@ -138,7 +138,8 @@ class SparseTensor:
 def on_sites(features: Tensor, sites: Sites, steps: tuple[Step, ...] = ()) -> SparseTensor:
     """A tensor from parts that are known to fit."""
     x = object.__new__(SparseTensor)
-    vars(x).update(features=features, _sites=sites, _steps=steps)
+    parts = x.__dict__
+    parts["features"], parts["_sites"], parts["_steps"] = features, sites, steps
     return x
 
 
@@ -161,8 +162,8 @@ def check_sparse(name: str, x: SparseTensor) -> None:
         raise TypeError(f"{name} must be a SparseTensor, got {type(x).__name__}.")
 
 
-def check_same_sites(name: str, a: SparseTensor, b: SparseTensor) -> None:
-    if a._sites.list is b._sites.list:
+def check_same_sites(name: str, a: Sites, b: Sites) -> None:
+    if a.list is b.list:
         return
     if a.coords.device != b.coords.device:
         raise ValueError(f"{name} must be on one device, got {a.coords.device} and {b.coords.device}.")
@@ -187,7 +188,7 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
     _check_tensors(tensors)
     first = tensors[0]
     for x in tensors[1:]:
-        check_same_sites("tensors", first, x)
+        check_same_sites("tensors", first._sites, x._sites)
     return on_sites(torch.cat([x.features for x in tensors], dim=1), first._sites, first._steps)
 
 

@@ -1,4 +1,5 @@
 // The Python module of one backend. Each kernel becomes `name(device, stream, threads, fields)`.
+#include "bindings/scratch.h"
 #include "bindings/unpack.h"
 #include "interface/active_pooling.h"
 #include "interface/batch_norm.h"
@@ -17,7 +18,9 @@ namespace sparsepool {
 struct DeviceGuard {
   explicit DeviceGuard(int) {}
 };
+using CallScratch = HostScratch;
 #else
+using CallScratch = CudaScratch;
 using DeviceGuard = CudaDeviceGuard;
 #endif
 
@@ -25,19 +28,18 @@ template <typename Result, typename Args>
 void bind(py::module_& module, const char* name, Result (*kernel)(const Args&, const Launch&)) {
   module.def(name, [kernel](int device, uintptr_t stream, int threads, py::handle fields) {
     const auto args = unpack<Args>(fields);
+    CallScratch scratch(stream);
     const py::gil_scoped_release unlocked;
     const DeviceGuard guard(device);
-    return kernel(args, Launch{device, reinterpret_cast<void*>(stream), threads});
+    return kernel(args, Launch{device, reinterpret_cast<void*>(stream), threads, &scratch});
   });
 }
 
 #define BIND(kernel) bind(module, #kernel, kernel)
 
 PYBIND11_MODULE(SPARSEPOOL_MODULE, module) {
-  BIND(rules_workspace);
   BIND(sort_sites);
-  BIND(reach_cells);
-  BIND(cells_to_sites);
+  BIND(reach_sites);
   BIND(find_neighbors);
   BIND(list_pairs);
   BIND(active_pooling);
@@ -53,8 +55,9 @@ PYBIND11_MODULE(SPARSEPOOL_MODULE, module) {
   BIND(batch_norm);
   BIND(batch_norm_sums);
   BIND(batch_norm_grad);
+  BIND(whole_batch_norm);
+  BIND(whole_batch_norm_grad);
   BIND(conv);
-  BIND(conv_weight_grad_workspace);
   BIND(conv_weight_grad);
   BIND(depthwise);
   BIND(depthwise_weight_grad);

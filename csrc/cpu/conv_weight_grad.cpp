@@ -100,8 +100,6 @@ void write_offset(const ConvWeightGradArgs& args, int64_t offset, float* product
 
 }  // namespace
 
-int64_t conv_weight_grad_workspace(const ConvWeightGradArgs&, const Launch&) { return 0; }
-
 void conv_weight_grad(const ConvWeightGradArgs& args, const Launch& launch) {
   const Chunks chunks(args.pairs);
   const int64_t pitch = round_up(args.out_channels, kTileColumns), size = args.in_channels * pitch;

@@ -1,7 +1,7 @@
 #include "interface/rules.h"
 
 #include <algorithm>
-#include <functional>
+#include <memory>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -52,8 +52,54 @@ void sort_sites_of_width(const SortSitesArgs& args) {
   args.report[2 * kWidth] = repeats;
 }
 
-int offsets_of(const Geometry& geometry) {
-  return std::accumulate(geometry.size.values, geometry.size.values + geometry.dims, 1, std::multiplies());
+// Looks up ascending cells among sorted sites. Most lie at the last one found or just after it.
+template <int kWidth>
+class Cursor {
+ public:
+  Cursor(const Site<kWidth>* sites, uint32_t count) : sites_(sites), count_(count) {}
+
+  // The position of the first site on the cell, or -1.
+  int find(const Site<kWidth>& cell) {
+    if (!started_) {
+      started_ = true;
+      settle(0, count_, cell);
+    } else if (position_ < count_ && here_ < cell) {
+      // Gallop: double the stride until it overshoots.
+      uint32_t low = position_ + 1, stride = 1;
+      for (; stride <= count_ - low && sites_[low + stride - 1] < cell; stride *= 2) low += stride;
+      settle(low, stride <= count_ - low ? low + stride - 1 : count_, cell);
+    }
+    return position_ < count_ && here_ == cell ? static_cast<int>(position_) : -1;
+  }
+
+ private:
+  void settle(uint32_t low, uint32_t high, const Site<kWidth>& cell) {
+    while (low < high) {
+      const uint32_t middle = (low + high) / 2;
+      const bool before = sites_[middle] < cell;
+      low = before ? middle + 1 : low;
+      high = before ? high : middle;
+    }
+    position_ = low;
+    if (low < count_) here_ = sites_[low];
+  }
+
+  const Site<kWidth>* sites_;
+  uint32_t count_;
+  uint32_t position_ = 0;
+  Site<kWidth> here_{};
+  bool started_ = false;
+};
+
+template <int kWidth>
+void find_cells(const Search& args, int32_t* neighbors, const Window& window, int64_t slot) {
+  const bool real = slot < args.slots;
+  Cursor<kWidth> cursor(as_sites<kWidth>(args.inputs), static_cast<uint32_t>(args.input_rows));
+  const auto site = real ? as_sites<kWidth>(args.outputs)[slot] : Site<kWidth>{};
+  window.for_each(site, [&](int offset, bool meets, const Site<kWidth>& cell) {
+    const int position = real && meets ? cursor.find(cell) : -1;
+    neighbors[offset * args.pitch + slot] = position >= 0 && args.order ? args.order[position] : position;
+  });
 }
 
 // Whether a site's offsets along the last axis meet adjacent cells, which are adjacent in sorted order too.
@@ -64,7 +110,7 @@ bool has_runs(const Geometry& geometry) {
 // Fills the table's columns from `begin` to `end`. As the output sites ascend, so does each of their runs, so
 // a position for each run moves through the inputs once, where a search for every cell would start afresh.
 template <int kWidth>
-void find_runs(const FindNeighborsArgs& args, int64_t begin, int64_t end) {
+void find_runs(const Search& args, int32_t* neighbors, int64_t begin, int64_t end) {
   constexpr int kLast = kWidth - 2;  // among the axes
   Geometry others = args.geometry;
   const int length = std::exchange(others.size.values[kLast], 1);
@@ -74,8 +120,7 @@ void find_runs(const FindNeighborsArgs& args, int64_t begin, int64_t end) {
   const int count = offsets_of(others);
 
   for (int offset = 0; offset < count * length; ++offset) {
-    std::fill_n(args.neighbors + offset * args.pitch + begin, end - begin, -1);
-    if (offset % 32 == 0) std::fill_n(args.masks + offset / 32 * args.pitch + begin, end - begin, 0);
+    std::fill_n(neighbors + offset * args.pitch + begin, end - begin, -1);
   }
   const Site<kWidth>* const inputs = as_sites<kWidth>(args.inputs);
   const Site<kWidth>* const inputs_end = inputs + args.input_rows;
@@ -85,7 +130,7 @@ void find_runs(const FindNeighborsArgs& args, int64_t begin, int64_t end) {
     const int64_t start = site.at[1 + kLast] * stride - padding;
     runs.for_each(site, [&](int run, bool meets, Site<kWidth> cell) {
       if (!meets) return;
-      cell.at[1 + kLast] = std::clamp<int64_t>(start, INT32_MIN, INT32_MAX);
+      cell.at[1 + kLast] = clamp_to_int32(start);
       const Site<kWidth>* input =
           positions[run] ? positions[run] : std::lower_bound(inputs, inputs_end, cell);
       while (input < inputs_end && *input < cell) ++input;
@@ -97,8 +142,7 @@ void find_runs(const FindNeighborsArgs& args, int64_t begin, int64_t end) {
         if (static_cast<int>(step) < next) continue;  // A later row of a repeated site.
         next = step + 1;
         const int offset = run * length + step;
-        args.neighbors[offset * args.pitch + slot] = args.order ? args.order[input - inputs] : input - inputs;
-        args.masks[offset / 32 * args.pitch + slot] |= 1u << offset % 32;
+        neighbors[offset * args.pitch + slot] = args.order ? args.order[input - inputs] : input - inputs;
       }
     });
   }
@@ -106,13 +150,11 @@ void find_runs(const FindNeighborsArgs& args, int64_t begin, int64_t end) {
 
 }  // namespace
 
-int64_t rules_workspace(const RulesWorkspaceArgs&, const Launch&) { return 0; }
-
 void sort_sites(const SortSitesArgs& args, const Launch&) {
   with_width(args.dims, [&](auto width) { sort_sites_of_width<width>(args); });
 }
 
-void reach_cells(const ReachCellsArgs& args, const Launch& launch) {
+void reach_sites(const ReachSitesArgs& args, const Launch& launch) {
   const Window window(args.geometry, !args.geometry.transposed);
   const uint64_t none = cell_count(args.box, 1 + args.geometry.dims);
   std::vector<uint64_t> cells(args.rows * args.per_site);
@@ -125,37 +167,37 @@ void reach_cells(const ReachCellsArgs& args, const Launch& launch) {
   });
   cells.erase(std::remove(cells.begin(), cells.end(), none), cells.end());
   radix_sort(cells, bit_length(none), [](uint64_t cell) { return cell; });
-  args.cells[0] = std::unique_copy(cells.begin(), cells.end(), args.cells + 1) - (args.cells + 1);
-}
-
-void cells_to_sites(const CellsToSitesArgs& args, const Launch&) {
-  with_width(args.dims, [&](auto width) {
-    for (int64_t row = 0; row < args.rows; ++row) {
-      as_sites<width>(args.coords)[row] = site_of<width>(args.box, args.cells[1 + row]);
-    }
+  *args.count = std::unique(cells.begin(), cells.end()) - cells.begin();
+  with_width(args.geometry.dims, [&](auto width) {
+    for (int32_t row = 0; row < *args.count; ++row)
+      as_sites<width>(args.reached)[row] = site_of<width>(args.box, cells[row]);
   });
 }
 
 void find_neighbors(const FindNeighborsArgs& args, const Launch& launch) {
-  const Window window(args.geometry, args.geometry.transposed);
-  with_width(args.geometry.dims, [&](auto width) {
-    parallel_for(args.pitch, kSitesPerTask, launch, [&](int64_t begin, int64_t end) {
-      if (has_runs(args.geometry)) return find_runs<decltype(width)::value>(args, begin, end);
-      for (int64_t slot = begin; slot < end; ++slot)
-        find_neighbors_of<decltype(width)::value>(args, window, slot);
+  const Search& search = args.search;
+  const Window window(search.geometry, search.geometry.transposed);
+  with_width(search.geometry.dims, [&](auto width) {
+    constexpr int kWidth = decltype(width)::value;
+    parallel_for(search.pitch, kSitesPerTask, launch, [&](int64_t begin, int64_t end) {
+      if (has_runs(search.geometry)) return find_runs<kWidth>(search, args.neighbors, begin, end);
+      for (int64_t slot = begin; slot < end; ++slot) find_cells<kWidth>(search, args.neighbors, window, slot);
     });
   });
 }
 
-void list_pairs(const ListPairsArgs& args, const Launch&) {
-  const Table& table = args.table;
+void list_pairs(const ListPairsArgs& args, const Launch& launch) {
+  const Search& search = args.search;
+  const int offsets = offsets_of(search.geometry);
+  const std::unique_ptr<int32_t[]> table(new int32_t[offsets * search.pitch]);
+  find_neighbors({table.get(), nullptr, search}, launch);
   int64_t count = args.starts[0] = 0;
-  for (int offset = 0; offset < table.offsets; ++offset) {
-    const int32_t* neighbors = table.neighbors + offset * table.pitch;
-    for (int32_t slot = 0; slot < table.slots && count < args.capacity; ++slot) {
+  for (int offset = 0; offset < offsets; ++offset) {
+    const int32_t* neighbors = &table[offset * search.pitch];
+    for (int32_t slot = 0; slot < search.slots && count < args.capacity; ++slot) {
       // Always write, and keep it only if it is a pair: a branch here would be a coin toss.
       args.inputs[count] = neighbors[slot];
-      args.outputs[count] = table.rows ? table.rows[slot] : slot;
+      args.outputs[count] = search.output_rows ? search.output_rows[slot] : slot;
       count += neighbors[slot] >= 0;
     }
     args.starts[offset + 1] = count;

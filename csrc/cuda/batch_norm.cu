@@ -139,7 +139,7 @@ __device__ float typical_value(const BatchMomentsArgs& args, int channel) {
 
 template <typename S>
 __global__ void __launch_bounds__(kThreads, kResident)
-    sum_moments(const __grid_constant__ BatchMomentsArgs args) {
+    sum_moments(const __grid_constant__ BatchMomentsArgs args, float* partials) {
   await_predecessor();
   const S strip(args.channels);
   const auto typical = strip.coefficients([&](int channel) { return typical_value(args, channel); });
@@ -152,15 +152,16 @@ __global__ void __launch_bounds__(kThreads, kResident)
           sums[0][i] += away, sums[1][i] += away * away;
         }
       });
-  strip.store_partial(args.partials, sums);
+  strip.store_partial(partials, sums);
 }
 
-__global__ void finish_moments(const __grid_constant__ BatchMomentsArgs args, int partials) {
+__global__ void finish_moments(const __grid_constant__ BatchMomentsArgs args, const float* partials,
+                               int parts) {
   await_predecessor();
   const int channel = adder_channel();
   if (channel >= args.channels) return;
   const float typical = args.rows ? typical_value(args, channel) : 0, count = args.rows;
-  const float2 sums = add_partials(args.partials, partials, args.channels);
+  const float2 sums = add_partials(partials, parts, args.channels);
   if (threadIdx.x > 0) return;
   const float away = sums.x / fmaxf(count, 1);
   args.moments[channel] = count;
@@ -248,7 +249,7 @@ struct BackwardRow {
 
 template <typename S>
 __global__ void __launch_bounds__(kThreads, kResident)
-    sum_gradients(const __grid_constant__ BatchNormSumsArgs args) {
+    sum_gradients(const __grid_constant__ BatchNormSumsArgs args, float* partials) {
   await_predecessor();
   const NormBackward& from = args.from;
   const S strip(from.channels);
@@ -262,15 +263,16 @@ __global__ void __launch_bounds__(kThreads, kResident)
           sums[0][i] += in.through_relu(i), sums[1][i] += in.through_relu(i) * (in.x[i] - mean.of[i]);
         }
       });
-  strip.store_partial(args.partials, sums);
+  strip.store_partial(partials, sums);
 }
 
-__global__ void finish_sums(const __grid_constant__ BatchNormSumsArgs args, int partials) {
+__global__ void finish_sums(const __grid_constant__ BatchNormSumsArgs args, const float* partials,
+                            int parts) {
   await_predecessor();
   const int channel = adder_channel(), channels = args.from.channels;
   if (channel >= channels) return;
-  const float factor = partials ? inverse_deviation(args.from.norm, channels, channel) : 0;
-  const float2 sums = add_partials(args.partials, partials, channels);
+  const float factor = parts ? inverse_deviation(args.from.norm, channels, channel) : 0;
+  const float2 sums = add_partials(partials, parts, channels);
   if (threadIdx.x > 0) return;
   args.sums[channel] = sums.x, args.sums[channels + channel] = sums.y * factor;
   if (args.bias_grad) write(args.bias_grad, channel, sums.x);
@@ -324,9 +326,10 @@ bool is_whole(const NormBackward& from) {
 
 void batch_moments(const BatchMomentsArgs& args, const Launch& launch) {
   const Grid grid = reduction_grid(args.rows, args.channels, launch);
+  float* partials = launch.scratch<float>(int64_t{2} * grid.blocks.x * args.channels);
   with_strip(args.dtype, args.channels % kEight == 0 && aligned_to_16(args.features),
-             [&](auto strip) { start(sum_moments<STRIP(strip)>, grid, launch, args); });
-  start(finish_moments, grid_of_adders(args.channels), launch, args, int(grid.blocks.x));
+             [&](auto strip) { start(sum_moments<STRIP(strip)>, grid, launch, args, partials); });
+  start(finish_moments, grid_of_adders(args.channels), launch, args, partials, int(grid.blocks.x));
 }
 
 void batch_norm(const BatchNormArgs& args, const Launch& launch) {
@@ -339,9 +342,10 @@ void batch_norm(const BatchNormArgs& args, const Launch& launch) {
 
 void batch_norm_sums(const BatchNormSumsArgs& args, const Launch& launch) {
   const Grid grid = reduction_grid(args.from.rows, args.from.channels, launch);
+  float* partials = launch.scratch<float>(int64_t{2} * grid.blocks.x * args.from.channels);
   with_strip(args.from.dtype, is_whole(args.from),
-             [&](auto strip) { start(sum_gradients<STRIP(strip)>, grid, launch, args); });
-  start(finish_sums, grid_of_adders(args.from.channels), launch, args, int(grid.blocks.x));
+             [&](auto strip) { start(sum_gradients<STRIP(strip)>, grid, launch, args, partials); });
+  start(finish_sums, grid_of_adders(args.from.channels), launch, args, partials, int(grid.blocks.x));
 }
 
 void batch_norm_grad(const BatchNormGradArgs& args, const Launch& launch) {

@@ -38,7 +38,8 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   int shared_bytes = 0;
-  bool early = false;  // the kernel calls await_predecessor, so it may start while that one ends
+  bool early = false;     // the kernel calls await_predecessor, so it may start while that one ends
+  bool together = false;  // all blocks must run at once
 };
 
 // One thread for each of `items`.
@@ -68,10 +69,16 @@ void start(void (*kernel)(Params...), const Grid& grid, const Launch& launch, co
   if (grid.shared_bytes > 32 * 1024) allow_all_shared_memory(reinterpret_cast<const void*>(kernel), launch);
   cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
                             stream_of(launch)};
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  config.attrs = &early;
-  config.numAttrs = grid.early && on_hopper(launch);
+  cudaLaunchAttribute attribute{};
+  if (grid.together) {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+  } else {
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  config.attrs = &attribute;
+  config.numAttrs = grid.together || (grid.early && on_hopper(launch));
   check(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

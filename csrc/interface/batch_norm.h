@@ -14,11 +14,10 @@ struct Norm {
   Floats weight, bias;  // [channels], each optional
   Floats running_mean, running_var;
   float eps;
-  const float* moments;  // [3, channels]: count, mean, biased variance. All 0 for no rows.
+  float* moments;  // [3, channels]: count, mean, biased variance. All 0 for no rows.
 };
 
-// A reduction's `partials` hold [kMaxPartials, 2, channels] floats, or a partial for each row if that is
-// less.
+// A reduction is cut into at most so many parts, which are then added in order.
 constexpr int kMaxPartials = 512;
 
 // Stays accurate when the mean dwarfs the spread.
@@ -28,7 +27,6 @@ struct BatchMomentsArgs {
   int64_t rows;
   int channels;
   float* moments;  // [3, channels]
-  float* partials;
 };
 void batch_moments(const BatchMomentsArgs& args, const Launch& launch);
 
@@ -67,7 +65,6 @@ struct BatchNormSumsArgs {
   float* sums;  // [2, channels]: of g, and of g * n
   NormBackward from;
   Floats bias_grad, weight_grad;  // optional copies of the two sums
-  float* partials;
 };
 void batch_norm_sums(const BatchNormSumsArgs& args, const Launch& launch);
 
@@ -78,5 +75,23 @@ struct BatchNormGradArgs {
   void* residual_grad;  // optional: g
 };
 void batch_norm_grad(const BatchNormGradArgs& args, const Launch& launch);
+
+// Both halves in one call, for a norm that has nothing to exchange in between. This one fills `norm.moments`.
+inline void whole_batch_norm(const BatchNormArgs& args, const Launch& launch) {
+  batch_moments({args.features, args.dtype, args.rows, args.channels, args.norm.moments}, launch);
+  batch_norm(args, launch);
+}
+
+struct WholeBatchNormGradArgs {
+  void* features_grad;
+  void* residual_grad;
+  NormBackward from;
+  Floats bias_grad, weight_grad;
+};
+inline void whole_batch_norm_grad(const WholeBatchNormGradArgs& args, const Launch& launch) {
+  float* sums = launch.scratch<float>(2 * args.from.channels);
+  batch_norm_sums({sums, args.from, args.bias_grad, args.weight_grad}, launch);
+  batch_norm_grad({sums, args.from, args.features_grad, args.residual_grad}, launch);
+}
 
 }  // namespace sparsepool

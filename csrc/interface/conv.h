@@ -33,7 +33,6 @@ struct ConvArgs {
   Floats weight;   // [out_channels, offsets, in_channels], rounded to `dtype` before use
   bool transpose;  // the weight is [in_channels, offsets, out_channels] instead
   bool flip;       // offset k of the table is offset (offsets - 1 - k) of the weight
-  void* packed;    // CUDA: room for [out_channels, offsets, pitch] of `dtype`; null if `weight` is just that
   Table table;     // slots > 0
   Epilogue epilogue;
   Instructions instructions;
@@ -51,9 +50,7 @@ struct ConvWeightGradArgs {
   Pairs pairs;
   Instructions instructions;
   Floats weight_grad;  // [out_channels, offsets, in_channels]
-  void* workspace;
 };
-int64_t conv_weight_grad_workspace(const ConvWeightGradArgs& args, const Launch& launch);  // in bytes
 void conv_weight_grad(const ConvWeightGradArgs& args, const Launch& launch);
 
 }  // namespace sparsepool

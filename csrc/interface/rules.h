@@ -44,85 +44,68 @@ struct Pairs {
   int offsets;
 };
 
-// Bytes of workspace that any kernel below needs to sort, or sum, so many items.
-struct RulesWorkspaceArgs {
-  const void* anchor;  // any tensor on the device
-  int64_t items;
-};
-int64_t rules_workspace(const RulesWorkspaceArgs& args, const Launch& launch);
-
-// A stable sort that also reports what there is to check. Sites that break the promise of `key_bits`, or the
-// limit on the box, come out in a wrong order.
+// A stable sort that also reports what there is to check. Sites whose box breaks its limit come out in a
+// wrong order.
 struct SortSitesArgs {
   const int32_t* coords;  // [rows, 1 + dims], rows > 0
   int64_t rows;
   int dims;
-  int key_bits;     // the bounding box has at most 2^key_bits cells
   int32_t* sorted;  // [rows, 1 + dims]
   int32_t* order;   // [rows]: sorted[i] = coords[order[i]]
   int32_t* report;  // [2 * (1 + dims) + 1]: each column's least, each one's greatest, the number of repeats
-  void* workspace;
 };
 void sort_sites(const SortSitesArgs& args, const Launch& launch);
 
 // The distinct cells of `box` that the input sites reach, ascending.
-struct ReachCellsArgs {
+struct ReachSitesArgs {
   const int32_t* coords;  // [rows, 1 + dims], rows > 0
   int64_t rows;
   Geometry geometry;
   Box box;
-  int per_site;    // the most cells that one site can reach
-  int64_t* cells;  // [rows * per_site + 1]: the number of cells, then the cells
-  void* workspace;
+  int per_site;      // the most cells that one site can reach
+  int32_t* reached;  // [count, 1 + dims], in room for every cell that might be
+  int32_t* count;
 };
-void reach_cells(const ReachCellsArgs& args, const Launch& launch);
+void reach_sites(const ReachSitesArgs& args, const Launch& launch);
 
-struct CellsToSitesArgs {
-  const int64_t* cells;  // as reach_cells leaves them
-  int64_t rows;
-  int dims;
-  Box box;
-  int32_t* coords;  // [rows, 1 + dims]
-};
-void cells_to_sites(const CellsToSitesArgs& args, const Launch& launch);
-
-// Fills a table whose slots are the output sites in sorted order. Either list may repeat a site: each output
-// row gets its slot, and of the input rows the first is the neighbour.
-struct FindNeighborsArgs {
-  const int32_t* outputs;  // [slots, 1 + dims], sorted
-  int64_t slots;
-  const int32_t* inputs;  // [input_rows, 1 + dims], sorted
-  const int32_t* order;   // [input_rows]: the row of each sorted input; null if they were sorted already
-  int64_t input_rows;
+// What a table is made from. Either list may repeat a site: each output row gets its slot, and of the input
+// rows the first is the neighbour.
+struct Search {
+  const int32_t* outputs;      // [slots, 1 + dims], sorted
+  const int32_t* output_rows;  // [slots]: the row of each; null if they were sorted already
+  const int32_t* inputs;       // [input_rows, 1 + dims], sorted
+  const int32_t* order;        // [input_rows], likewise
+  int64_t slots, pitch, input_rows;
   Geometry geometry;
+};
+
+// Fills a table whose slots are the output sites in sorted order.
+struct FindNeighborsArgs {
   int32_t* neighbors;  // [offsets, pitch]
-  uint32_t* masks;     // [ceil(offsets / 32), pitch]: a bit for each neighbour that a slot has
-  int64_t pitch;
+  uint32_t* masks;  // CUDA, optional. [ceil(offsets / 32), pitch]: a bit for each neighbour that a slot has
+  Search search;
 };
 void find_neighbors(const FindNeighborsArgs& args, const Launch& launch);
 
 struct ListPairsArgs {
-  const uint32_t* masks;  // from find_neighbors
-  Table table;
   int32_t* inputs;   // [capacity]
   int32_t* outputs;  // [capacity]
-  int64_t capacity;  // what distinct sites can need; repeated ones may overrun it, and lose pairs
   int64_t* starts;   // [offsets + 1]
-  void* workspace;   // for offsets * pitch / kTablePadding items
+  int64_t capacity;  // what distinct sites can need; repeated ones may overrun it, and lose pairs
+  Search search;
 };
 void list_pairs(const ListPairsArgs& args, const Launch& launch);
 
-// CUDA only. Reorders a table so that slots with like neighbours share a tile, which can skip the others.
+// CUDA only. Fills a table in which slots with like neighbours share a tile, which can skip the other
+// offsets.
 struct CutIntoTilesArgs {
-  const uint32_t* masks;  // from find_neighbors
-  Table table;
-  Ints<32> key_offsets;  // the offsets to sort by, the weightiest first
-  int key_bits;          // how many of them there are
-  int chunk_bits;        // slots move only within chunks of 2^chunk_bits, whose features fit the cache
-  int32_t* neighbors;    // the new table's parts
+  int32_t* neighbors;  // the table's parts
   int32_t* rows;
   uint32_t* used;
-  void* workspace;
+  Search search;
+  Ints<32> key_offsets;  // the offsets to sort by, the weightiest first
+  int key_bits;          // how many of them there are
+  int chunk_bits;        // slots move only within chunks of 2^chunk_bits
 };
 void cut_into_tiles(const CutIntoTilesArgs& args, const Launch& launch);
 

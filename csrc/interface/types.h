@@ -1,7 +1,7 @@
 // What every kernel's interface is made of.
 //
 // A kernel is a function `name(const NameArgs&, const Launch&)`, declared in this folder and defined once in
-// cpu/ and once in cuda/. It sees raw pointers, never allocates device memory and never synchronises.
+// cpu/ and once in cuda/. It sees raw pointers, has device memory from torch alone and never synchronises.
 #pragma once
 
 #include <cstdint>
@@ -14,10 +14,22 @@
 
 namespace sparsepool {
 
+class ScratchSource {
+ public:
+  virtual void* borrow(int64_t bytes) = 0;
+};
+
 struct Launch {
   int device;    // CUDA: the GPU's index
   void* stream;  // CUDA: torch's current stream on it
   int threads;   // CPU: torch's thread count
+  ScratchSource* source;
+
+  // Memory on the device for the length of this call, on a multiple of 16 bytes.
+  template <typename T>
+  T* scratch(int64_t count) const {
+    return static_cast<T*>(source->borrow(count * sizeof(T)));
+  }
 };
 
 enum class DType { float32, float16, bfloat16 };

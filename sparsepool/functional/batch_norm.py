@@ -1,15 +1,17 @@
 """Batch norm with the residual and ReLU after it, on one process or across a group."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sparsepool.functional.checks import check_number, check_vector, features_of
+from sparsepool.functional.graph import differentiable_once
 from sparsepool.kernels import batch_norm as kernels
-from sparsepool.kernels.batch_norm import Norm
+from sparsepool.kernels.backends import KERNEL_DTYPES
 from sparsepool.kernels.eager import eager
 from sparsepool.tensor import SparseTensor
 
@@ -33,7 +35,22 @@ NormState = tuple[Tensor | None, Tensor | None, Settings]  # weight, bias, and t
 def check_norm(state: NormState, channels: int, x: Tensor) -> NormState:
     """A norm's state, in a form that the kernels can apply to rows of `channels` that are like `x`."""
     weight, bias, settings = state
-    mean, variance, _, training, tracked = settings[:5]
+    mean, variance, _, training, tracked, _, _, _ = settings
+    # The usual state passes in a few quick tests.
+    shape, device = (channels,), x.device
+    for vector in weight, bias, mean, variance:
+        if not (
+            isinstance(vector, Tensor)
+            and vector.dtype in KERNEL_DTYPES
+            and vector.shape == shape
+            and vector.device == device
+            and vector.is_contiguous()
+        ):
+            break
+    else:
+        if tracked is None or (tracked.dtype is torch.int64 and tracked.device == device and tracked.numel()):
+            return state
+
     if (mean is None) != (variance is None) or (mean is None and (tracked is not None or not training)):
         raise ValueError("running_mean and running_var must both be given, or in training both be None.")
     for name, running in ("running_mean", mean), ("running_var", variance):
@@ -78,30 +95,29 @@ def norm_forward(
     for_backward: bool = True,
 ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
     """The result, and the tensors to save for `norm_backward`."""
-    running_mean, running_var, eps, training, batches_tracked, momentum, group, rank_weight = settings
-    moments, row_weight = kernels.moments(x) if training else None, None
-    if moments is not None and group is not None:
-        moments, row_weight = _joined_moments(moments, group, rank_weight)
-    norm = Norm(weight, bias, running_mean, running_var, eps, moments)
-    momentum = -1.0 if momentum is None else momentum
-    out, passed = kernels.normalize(x, norm, residual, relu, for_backward, batches_tracked, momentum)
-    return out, (x, weight, bias, moments, passed, row_weight)
+    running_mean, running_var, eps, training, tracked, momentum, group, rank_weight = settings
+    batch = row_weight = None
+    if training and group is not None:
+        batch, row_weight = _joined_moments(kernels.moments(x), group, rank_weight)
+    state, momentum = (weight, bias, running_mean, running_var, eps), -1.0 if momentum is None else momentum
+    out, batch, passed = kernels.normalize(
+        x, state, training, batch, residual, relu, for_backward, tracked, momentum
+    )
+    return out, (x, weight, bias, batch, passed, row_weight)
 
 
-def norm_backward(
-    grad: Tensor, saved: tuple, settings: Settings, for_residual: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """The gradients of the rows, the weight, the bias and the residual."""
-    x, weight, bias, moments, passed, row_weight = saved
-    norm = Norm(weight, bias, settings.running_mean, settings.running_var, settings.eps, moments)
-    if grad.stride(1) != 1:
-        grad = grad.contiguous()
-    sums, weight_grad, bias_grad = kernels.gradient_sums(grad, x, norm, passed)
-    if moments is not None and settings.group is not None:
-        dist.all_reduce(sums, group=settings.group)
-        sums = sums if row_weight is None else sums * row_weight
-    x_grad, residual_grad = kernels.gradient(grad, x, norm, passed, sums, for_residual)
-    return x_grad, weight_grad, bias_grad, residual_grad
+def _joined_sums(group: Any, row_weight: Tensor | None, sums: Tensor) -> Tensor:
+    dist.all_reduce(sums, group=group)
+    return sums if row_weight is None else sums * row_weight
+
+
+def norm_backward(grad: Tensor, saved: Sequence, settings: Settings, for_residual: bool) -> kernels.Gradients:
+    x, weight, bias, batch, passed, row_weight = saved
+    mean, variance, eps, training, _, _, group, _ = settings
+    join = functools.partial(_joined_sums, group, row_weight) if training and group is not None else None
+    # In training the running statistics play no part.
+    norm = (weight, bias, None, None, eps, batch) if training else (weight, bias, mean, variance, eps, None)
+    return kernels.gradients(grad, x, norm, passed, for_residual, join)
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -115,7 +131,7 @@ class _BatchNorm(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @differentiable_once
     def backward(ctx: Any, grad: Tensor) -> tuple:
         return *norm_backward(grad, ctx.saved_tensors, ctx.settings, False)[:3], None, None
 

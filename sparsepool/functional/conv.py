@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sparsepool.functional import routes
 from sparsepool.functional.batch_norm import NormState, Settings, check_norm, norm_backward, norm_forward
 from sparsepool.functional.checks import check_device, check_floats, check_integer, check_vector
-from sparsepool.functional.graph import graph_is_retained
+from sparsepool.functional.graph import differentiable_once, direct_apply, graph_is_retained
 from sparsepool.functional.groups import bundles, depthwise
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import conv as kernels
@@ -48,7 +47,7 @@ class _Conv(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @differentiable_once
     def backward(ctx: Any, grad: Tensor) -> tuple:
         x, weight, *for_norm = ctx.saved_tensors
         links, transposed, settings, _ = ctx.plan
@@ -67,10 +66,15 @@ class _Conv(torch.autograd.Function):
         return x_grad, weight_grad, bias_grad, *norm_grads, None
 
 
+_apply_conv = direct_apply(_Conv)
+
+
 def kernel_size_of(x: SparseTensor, weight: Tensor, groups: int) -> tuple[int, ...]:
     """Check a weight's shape against its input."""
-    check_sparse("x", x)
-    shape, channels, dims = check_floats("weight", weight).shape, x.features.shape[1], x._sites.dims
+    if not (isinstance(x, SparseTensor) and isinstance(weight, Tensor) and weight.is_floating_point()):
+        check_sparse("x", x)
+        check_floats("weight", weight)
+    shape, channels, dims = weight.shape, x.features.shape[1], x._sites.dims
     if len(shape) != dims + 2 or shape[-1] * groups != channels or shape[0] % groups or 0 in shape:
         raise ValueError(
             f"weight is {list(shape)}, but x has {dims} axes and {channels} channels; expected "
@@ -84,7 +88,8 @@ def kernel_size_of(x: SparseTensor, weight: Tensor, groups: int) -> tuple[int, .
 def computed_features(x: SparseTensor, weight: Tensor) -> Tensor:
     """The features in the type that the convolution computes in. The kernels round the weight to it."""
     features = x.features
-    check_device("weight", weight, "x", features)
+    if weight.device != features.device:
+        check_device("weight", weight, "x", features)
     dtype, kind = features.dtype, "cuda" if features.is_cuda else features.device.type
     if torch.is_autocast_enabled(kind) and dtype in KERNEL_DTYPES and weight.dtype in KERNEL_DTYPES:
         wanted = torch.get_autocast_dtype(kind)
@@ -105,12 +110,13 @@ def convolve(
 ) -> SparseTensor:
     """One group's convolution of `computed_features`. A residual and a ReLU come only with a norm."""
     links, transposed, sites, steps = route
-    channels = weight.shape[0]
-    weight, bias = weight.contiguous(), check_vector("bias", bias, channels, features)
+    weight, channels = weight.contiguous(), weight.shape[0]
+    if bias is not None:
+        bias = check_vector("bias", bias, channels, features)
     norm_weight, norm_bias, settings = check_norm(norm, channels, features) if norm else (None, None, None)
     if torch.is_grad_enabled():
         plan = (links, transposed, settings, relu)
-        out = _Conv.apply(features, weight, bias, norm_weight, norm_bias, residual, plan)
+        out = _apply_conv(features, weight, bias, norm_weight, norm_bias, residual, plan)
     elif settings and settings.training:
         out = kernels.conv(kernels.readable(features), weight, links, transposed, Epilogue(bias))
         out = norm_forward(out, norm_weight, norm_bias, residual, settings, relu, for_backward=False)[0]

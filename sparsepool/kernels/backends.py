@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
@@ -99,12 +99,15 @@ def serves_device(tensor: Tensor) -> bool:
 
 def serves(features: Tensor) -> bool:
     """Whether there are kernels for this tensor's device and type."""
+    if features.is_cuda:
+        return (
+            features.dtype in KERNEL_DTYPES and not switches.portable and _serves_gpu(features.get_device())
+        )
     return features.dtype in KERNEL_DTYPES and serves_device(features)
 
 
-def current_stream(index: int) -> int:
-    # The public torch.cuda.current_stream takes longer than a launch.
-    return torch._C._cuda_getCurrentRawStream(index)
+# The public torch.cuda.current_stream takes longer than a launch.
+current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", int)
 
 
 def run(kernel: str, *fields: Any) -> Any:

@@ -1,13 +1,18 @@
 """Batch norm over contiguous rows `[N, C]`: each kernel of csrc/interface/batch_norm.h, after its twin."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparsepool.kernels.backends import run, serves
+from sparsepool.kernels.memory import empty
 
-_MAX_PARTIALS = 512
+Join = Callable[[Tensor], Tensor]
+Gradients = tuple[
+    Tensor, Tensor | None, Tensor | None, Tensor | None
+]  # of x, the weight, the bias, the residual
 
 
 class Norm(NamedTuple):
@@ -26,10 +31,6 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _partials(x: Tensor) -> Tensor:
-    return x.new_empty((_MAX_PARTIALS, 2, x.shape[1]), dtype=torch.float32)
-
-
 def moments(x: Tensor) -> Tensor:
     rows, channels = x.shape
     if not serves(x):
@@ -37,7 +38,7 @@ def moments(x: Tensor) -> Tensor:
         mean = x.sum(0) / max(rows, 1)
         return torch.stack([torch.full_like(mean, rows), mean, (x - mean).square().sum(0) / max(rows, 1)])
     result = x.new_empty((3, channels), dtype=torch.float32)
-    run("batch_moments", x, x.dtype, rows, channels, result, _partials(x))
+    run("batch_moments", x, x.dtype, rows, channels, result)
     return result
 
 
@@ -72,70 +73,86 @@ def _track(norm: Norm, batches_tracked: Tensor, momentum: float) -> None:
 
 def normalize(
     x: Tensor,
-    norm: Norm,
+    state: tuple,
+    training: bool,
+    batch: Tensor | None,
     residual: Tensor | None,
     relu: bool,
     for_backward: bool,
     batches_tracked: Tensor | None,
     momentum: float,
-) -> tuple[Tensor, Tensor | None]:
-    """`relu(norm(x) + residual)`, and for backward a record of what the ReLU let through.
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`relu(norm(x) + residual)`, the moments that it used, and a record of what the ReLU let through.
 
-    Given `batches_tracked`, the running statistics move towards the moments.
+    `state` is a Norm without its moments. In training those are `batch`, or else those of `x`. Given
+    `batches_tracked`, the running statistics move towards them.
     """
     if not serves(x):
+        norm = Norm._make((*state, moments(x) if training and batch is None else batch))
         if batches_tracked is not None:
             _track(norm, batches_tracked, momentum)
         out = activate(x, norm, residual, relu)
-        return out.to(x.dtype), out != 0 if relu and for_backward else None
-    rows, channels = x.shape
-    out = torch.empty_like(x)
-    passed = x.new_empty((rows, (channels + 7) // 8), dtype=torch.uint8) if relu and for_backward else None
+        return out.to(x.dtype), norm.moments, out != 0 if relu and for_backward else None
+    (rows, channels), dtype = x.shape, x.dtype
+    kernel, passed = "batch_norm", None
+    if training and batch is None:
+        kernel, batch = "whole_batch_norm", empty(x, (3, channels), (channels, 1), torch.float32)
+    if relu and for_backward:
+        passed = empty(x, (rows * ((channels + 7) // 8),), (1,), torch.uint8)
+    out = empty(x, (rows, channels), (channels, 1), dtype)
     run(
-        "batch_norm", x, x.dtype, rows, channels, norm, residual, relu, out, passed, batches_tracked, momentum
+        kernel,
+        x,
+        dtype,
+        rows,
+        channels,
+        (*state, batch),
+        residual,
+        relu,
+        out,
+        passed,
+        batches_tracked,
+        momentum,
     )
-    return out, passed
+    return out, batch, passed
 
 
-def _through_relu(grad: Tensor, passed: Tensor | None) -> Tensor:
-    return widened(grad if passed is None else grad.where(passed, 0))
+def _portable_gradients(
+    grad: Tensor, x: Tensor, norm: Norm, passed: Tensor | None, for_residual: bool, join: Join | None
+) -> Gradients:
+    x_grad = grad = widened(grad if passed is None else grad.where(passed, 0))
+    standardised, factor = _standardised(x, norm)
+    own = torch.stack([grad.sum(0), (grad * standardised).sum(0)])
+    if norm.moments is not None:
+        sums = join(own.clone()) if join else own
+        x_grad = grad - (sums[0] + standardised * sums[1]) / norm.moments[0]
+    return (
+        (x_grad * (factor if norm.weight is None else factor * norm.weight)).to(x.dtype),
+        None if norm.weight is None else own[1].to(norm.weight.dtype),
+        None if norm.bias is None else own[0].to(norm.bias.dtype),
+        grad.to(x.dtype) if for_residual else None,
+    )
 
 
-def _backward_fields(grad: Tensor, x: Tensor, norm: Norm, passed: Tensor | None) -> tuple:
-    return (grad, grad.stride(0), x, x.dtype, *x.shape, norm, passed)
-
-
-def gradient_sums(
-    grad: Tensor, x: Tensor, norm: Norm, passed: Tensor | None
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The two sums that `gradient` needs, and the gradients of the weight and the bias."""
-    weight_grad = None if norm.weight is None else torch.empty_like(norm.weight)
-    bias_grad = None if norm.bias is None else torch.empty_like(norm.bias)
+def gradients(
+    grad: Tensor, x: Tensor, norm: tuple, passed: Tensor | None, for_residual: bool, join: Join | None
+) -> Gradients:
+    """`norm` has the fields of a Norm. `join` turns this rank's sums into those of all ranks."""
     if not serves(x):
-        grad = _through_relu(grad, passed)
-        sums = torch.stack([grad.sum(0), (grad * _standardised(x, norm)[0]).sum(0)])
-        for parameter_grad, total in zip((bias_grad, weight_grad), sums, strict=True):
-            if parameter_grad is not None:
-                parameter_grad.copy_(total)
+        return _portable_gradients(grad, x, Norm._make(norm), passed, for_residual, join)
+    (rows, channels), dtype, weight, bias = x.shape, x.dtype, norm[0], norm[1]
+    pitch, step = grad.stride()
+    if step != 1:
+        grad, pitch = grad.contiguous(), channels
+    x_grad = empty(x, (rows, channels), (channels, 1), dtype)
+    residual_grad = empty(x, (rows, channels), (channels, 1), dtype) if for_residual else None
+    weight_grad = None if weight is None else empty(x, (channels,), (1,), weight.dtype)
+    bias_grad = None if bias is None else empty(x, (channels,), (1,), bias.dtype)
+    source = grad, pitch, x, dtype, rows, channels, norm, passed
+    if join is None:
+        run("whole_batch_norm_grad", x_grad, residual_grad, source, bias_grad, weight_grad)
     else:
-        sums = x.new_empty((2, x.shape[1]), dtype=torch.float32)
-        fields = _backward_fields(grad, x, norm, passed)
-        run("batch_norm_sums", sums, fields, bias_grad, weight_grad, _partials(x))
-    return sums, weight_grad, bias_grad
-
-
-def gradient(
-    grad: Tensor, x: Tensor, norm: Norm, passed: Tensor | None, sums: Tensor, for_residual: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The gradients of `x` and of the residual."""
-    if not serves(x):
-        x_grad = grad = _through_relu(grad, passed)
-        standardised, factor = _standardised(x, norm)
-        if norm.moments is not None:
-            x_grad = grad - (sums[0] + standardised * sums[1]) / norm.moments[0]
-        x_grad = x_grad * (factor if norm.weight is None else factor * norm.weight)
-        return x_grad.to(x.dtype), grad.to(x.dtype) if for_residual else None
-    x_grad = torch.empty_like(x)
-    residual_grad = torch.empty_like(x) if for_residual else None
-    run("batch_norm_grad", sums, _backward_fields(grad, x, norm, passed), x_grad, residual_grad)
-    return x_grad, residual_grad
+        sums = empty(x, (2, channels), (channels, 1), torch.float32)
+        run("batch_norm_sums", sums, source, bias_grad, weight_grad)
+        run("batch_norm_grad", join(sums), source, x_grad, residual_grad)
+    return x_grad, weight_grad, bias_grad, residual_grad

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparsepool.kernels.backends import run, serves, switches
 from sparsepool.kernels.batch_norm import Norm, activate, widened
+from sparsepool.kernels.memory import empty
 from sparsepool.kernels.tables import Pairs, Table
 
 
@@ -33,13 +34,11 @@ class Epilogue(NamedTuple):
     relu: bool = False
 
 
-def _instructions(dtype: torch.dtype) -> tuple[bool, bool]:
-    if dtype is not torch.float32:
-        return False, switches.wgmma
+def _uses_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
     # Reading allow_tf32 raises once fp32_precision has been set.
     precision = getattr(matmul, "fp32_precision", None)
-    return matmul.allow_tf32 if precision is None else precision == "tf32", False
+    return matmul.allow_tf32 if precision is None else precision == "tf32"
 
 
 def readable(x: Tensor) -> Tensor:
@@ -57,8 +56,8 @@ def _portable(x: Tensor, matrices: Tensor, table: Table, epilogue: Epilogue) -> 
     with torch.autocast(x.device.type, enabled=False):
         for matrix, (inputs, outputs) in zip(matrices, table.links(x.device), strict=True):
             out[outputs] += wide[inputs] @ matrix
-    out = out if epilogue.bias is None else out + epilogue.bias
-    return activate(out, *epilogue[1:]).to(x.dtype)
+    bias, norm, residual, relu = epilogue
+    return activate(out if bias is None else out + bias, norm, residual, relu).to(x.dtype)
 
 
 def conv(
@@ -75,31 +74,26 @@ def conv(
         matrices = weight.flatten(1, -2).permute((1, 0, 2) if backward else (1, 2, 0))
         return _portable(x, matrices.flip(0) if flip else matrices, links.table(transposed), epilogue)
 
-    pitch, packed = x.shape[1], None
-    if not x.is_cuda:
-        table = links.table(transposed)
+    pitch, wide = x.shape[1], dtype is torch.float32
+    if x.is_cuda and (pitch > 8 or wide):
+        table = links.tiles(transposed)
+    elif x.is_cuda and weight.numel() > 32 * in_channels * out_channels:
+        # A stem with a large kernel. No other layer wants its table, which outweighs all of theirs.
+        table = links.fresh_table(transposed)
     else:
-        if pitch > 8 or dtype is torch.float32:
-            table = links.tiles(transposed)
-        elif weight.numel() <= 32 * in_channels * out_channels:
-            table = links.table(transposed)
-        else:
-            # A stem with a large kernel. No other layer wants its table, which outweighs all of theirs.
-            table = links.fresh_table(transposed)
-        if backward or flip or weight.dtype is not dtype or pitch != in_channels or weight.data_ptr() % 16:
-            packed = x.new_empty(out_channels * table.offsets * pitch)
-    out = x.new_empty((table.slots, out_channels))
-    if table.slots:
-        run(
-            "conv", x, dtype, pitch, in_channels, out_channels, weight, backward, flip, packed, table,
-            epilogue, _instructions(dtype), out,
-        )  # fmt: skip
+        table = links.table(transposed)
+    slots, instructions = table.slots, (wide and _uses_tf32(), switches.wgmma)
+    out = empty(x, (slots, out_channels), (out_channels, 1), dtype)
+    if slots:
+        channels = in_channels, out_channels
+        run("conv", x, dtype, pitch, *channels, weight, backward, flip, table, epilogue, instructions, out)
     return out
 
 
 def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, links: Links, transposed: bool) -> Tensor:
     """The gradient of `weight`, from `readable` rows and gradients."""
-    if not (x.shape[0] and grad.shape[0]):
+    (rows, pitch), (grad_rows, grad_pitch) = x.shape, grad.shape
+    if not (rows and grad_rows):
         return torch.zeros_like(weight)
     if not serves(x):
         x, grad = widened(x), widened(grad)
@@ -108,11 +102,20 @@ def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, links: Links, trans
                 grad[outputs].T @ x[inputs] for inputs, outputs in links.table(transposed).links(x.device)
             ]
         return torch.stack(matrices, dim=1).view(weight.shape).to(weight.dtype)
-    shape, dtype, result = weight.shape, x.dtype, torch.empty_like(weight)
-    fields = (
-        x, grad, dtype, x.shape[1], grad.shape[1], shape[-1], shape[0], links.pairs(transposed),
-        _instructions(dtype), result,
-    )  # fmt: skip
-    workspace = x.new_empty(run("conv_weight_grad_workspace", *fields, None), dtype=torch.uint8)
-    run("conv_weight_grad", *fields, workspace)
+    shape, dtype, pairs = weight.shape, x.dtype, links.pairs(transposed)
+    result = empty(x, tuple(shape), weight.stride(), weight.dtype)
+    instructions = dtype is torch.float32 and _uses_tf32(), switches.wgmma
+    run(
+        "conv_weight_grad",
+        x,
+        grad,
+        dtype,
+        pitch,
+        grad_pitch,
+        shape[-1],
+        shape[0],
+        pairs,
+        instructions,
+        result,
+    )
     return result

@@ -3,32 +3,33 @@
 import functools
 import itertools
 
-import torch
-from torch import Tensor
+from torch import Tensor, int32, int64
 
 from sparsepool.kernels.backends import run
+from sparsepool.kernels.memory import empty
 from sparsepool.kernels.tables import Axes, Box, Geometry, Pairs, Sorted, Table
 
 _TILE_SLOTS = 64
 _TABLE_PADDING = 256
-# Tiles draw their rows from a chunk of 2^17 neighbouring sites. Larger chunks give tiles with fewer offsets,
-# but their features no longer stay in the GPU's cache from one tile to the next.
-_CHUNK_BITS = 17
+# Tiles draw their rows from a chunk of 2^20 neighbouring sites. Smaller chunks give tiles with more offsets,
+# and in larger ones the blocks that run together would share fewer rows in the cache.
+_CHUNK_BITS = 20
 _KEY_OFFSETS = 27
 
 
-def _workspace(anchor: Tensor, items: int) -> Tensor:
-    if items >= 2**31:
-        raise ValueError(f"these sites and this kernel give {items} candidates to sort; the limit is 2^31.")
-    return anchor.new_empty(run("rules_workspace", anchor, items), dtype=torch.uint8)
+def _ints(like: Tensor, rows: int, columns: int) -> Tensor:
+    return empty(like, (rows, columns), (columns, 1), int32)
 
 
-def sort_sites(coords: Tensor, key_bits: int) -> tuple[Sorted, Tensor]:
+def _list(like: Tensor, length: int) -> Tensor:
+    return empty(like, (length,), (1,), int32)
+
+
+def sort_sites(coords: Tensor) -> tuple[Sorted, Tensor]:
     """Sort stably, and report each column's least value, each one's greatest and the number of repeats."""
     rows, width = coords.shape
-    result = Sorted(torch.empty_like(coords), coords.new_empty(rows))
-    report = coords.new_empty(2 * width + 1)
-    run("sort_sites", coords, rows, width - 1, key_bits, *result, report, _workspace(coords, rows))
+    result, report = Sorted(_ints(coords, rows, width), _list(coords, rows)), _list(coords, 2 * width + 1)
+    run("sort_sites", coords, rows, width - 1, *result, report)
     return result, report
 
 
@@ -36,30 +37,33 @@ def reach(coords: Tensor, geometry: Geometry, transposed: bool, box: Box) -> Ten
     """The sites in `box` that `coords` reach, sorted. Counting them is a host read."""
     rows, width = coords.shape
     per_site = geometry.most_reached(transposed)
-    workspace = _workspace(coords, rows * per_site)
-    cells = coords.new_empty(rows * per_site + 1, dtype=torch.int64)
-    run("reach_cells", coords, rows, (width - 1, *geometry, transposed), box, per_site, cells, workspace)
-    count = int(cells[0])
-    reached = coords.new_empty((count, width))
-    run("cells_to_sites", cells, count, width - 1, box, reached)
-    return reached
+    if rows * per_site >= 2**31:
+        raise ValueError(
+            f"these sites and this kernel give {rows * per_site} cells to sort; the limit is 2^31."
+        )
+    room, count = _ints(coords, min(rows * per_site, box.cells), width), _list(coords, 1)
+    run("reach_sites", coords, rows, (width - 1, *geometry, transposed), box, per_site, room, count)
+    reached = room[: count.tolist()[0]]
+    return reached if per_site == 1 else reached.clone()
 
 
-def _search(outputs: Sorted, inputs: Sorted, geometry: Geometry, transposed: bool) -> tuple[Table, Tensor]:
-    coords = outputs.coords
-    slots, width = coords.shape
-    offsets = geometry.offsets
+def _search(outputs: Sorted, inputs: Sorted, geometry: Geometry, transposed: bool) -> tuple[tuple, int, int]:
+    """The fields of a Search, its slots and its pitch."""
+    slots, width = outputs.coords.shape
     pitch = -(-slots // _TABLE_PADDING) * _TABLE_PADDING
-    neighbors = coords.new_empty((offsets, pitch))
-    masks = coords.new_empty((-(-offsets // 32), pitch))
-    window = (width - 1, *geometry, transposed)
-    run("find_neighbors", coords, slots, *inputs, inputs.coords.shape[0], window, neighbors, masks, pitch)
-    return Table(neighbors, outputs.order, None, slots, pitch, offsets), masks
+    return (
+        (*outputs, *inputs, slots, pitch, inputs.coords.shape[0], (width - 1, *geometry, transposed)),
+        slots,
+        pitch,
+    )
 
 
 def table(outputs: Sorted, inputs: Sorted, geometry: Geometry, transposed: bool) -> Table:
     """A table whose slots are the output sites in sorted order."""
-    return _search(outputs, inputs, geometry, transposed)[0]
+    search, slots, pitch = _search(outputs, inputs, geometry, transposed)
+    neighbors = _ints(outputs.coords, geometry.offsets, pitch)
+    run("find_neighbors", neighbors, None, search)
+    return Table(neighbors, outputs.order, None, slots, pitch, geometry.offsets)
 
 
 @functools.cache
@@ -76,28 +80,26 @@ def _key_offsets(size: Axes, skip_centre: bool) -> Axes:
 
 def tiles(outputs: Sorted, inputs: Sorted, geometry: Geometry, transposed: bool) -> Table:
     """CUDA only. Rows with like neighbours share a tile, which can then skip the other offsets."""
-    plain, masks = _search(outputs, inputs, geometry, transposed)
-    _, _, _, slots, pitch, offsets = plain
+    search, slots, pitch = _search(outputs, inputs, geometry, transposed)
+    coords, offsets = outputs.coords, geometry.offsets
     parts = (
-        masks.new_empty((offsets, pitch)),
-        masks.new_empty(slots),
-        masks.new_empty((masks.shape[0], pitch // _TILE_SLOTS)),
+        _ints(coords, offsets, pitch),
+        _list(coords, slots),
+        _ints(coords, -(-offsets // 32), pitch // _TILE_SLOTS),
     )
     if slots:
         # Every site is its own neighbour, which tells nothing.
-        key = _key_offsets(geometry.size, skip_centre=outputs is inputs and offsets % 2 == 1 and offsets > 1)
-        run("cut_into_tiles", masks, plain, key, len(key), _CHUNK_BITS, *parts, _workspace(masks, slots))
+        key = _key_offsets(geometry.size, outputs is inputs and offsets % 2 == 1 and offsets > 1)
+        run("cut_into_tiles", *parts, search, key, len(key), _CHUNK_BITS)
     return Table(*parts, slots, pitch, offsets)
 
 
 def pairs(coarse: Sorted, fine: Sorted, geometry: Geometry) -> Pairs:
     """Lists of (fine row, coarse row), in room for the most there can be: counting would be a read."""
-    plain, masks = _search(coarse, fine, geometry, False)
-    fine_rows = fine.coords.shape[0]
-    rows = min(plain.slots, fine_rows)
-    capacity = min(rows * plain.offsets, fine_rows * geometry.most_reached(False))
-    inputs, outputs = masks.new_empty(capacity), masks.new_empty(capacity)
-    starts = masks.new_empty(plain.offsets + 1, dtype=torch.int64)
-    workspace = _workspace(masks, plain.offsets * plain.pitch // _TABLE_PADDING)
-    run("list_pairs", masks, plain, inputs, outputs, capacity, starts, workspace)
-    return Pairs(inputs, outputs, starts, rows, plain.offsets)
+    search, slots, _ = _search(coarse, fine, geometry, False)
+    coords, offsets = fine.coords, geometry.offsets
+    rows = min(slots, coords.shape[0])
+    capacity = min(rows * offsets, coords.shape[0] * geometry.most_reached(False))
+    lists = _list(coords, capacity), _list(coords, capacity), empty(coords, (offsets + 1,), (1,), int64)
+    run("list_pairs", *lists, capacity, search)
+    return Pairs(*lists, rows, offsets)

@@ -37,7 +37,7 @@ def _cells_met(sites: np.ndarray, geometry: Geometry, from_fine: bool, box: Box)
             yield _cell_numbers(sites * stride + shift, box)
 
 
-def sort_sites(coords: Tensor, key_bits: int) -> tuple[Sorted, Tensor]:
+def sort_sites(coords: Tensor) -> tuple[Sorted, Tensor]:
     sites = _array(coords)
     order = np.lexsort(sites.T[::-1])
     sites = sites[order]

@@ -1,5 +1,6 @@
 """What the rules kernels take and make. Each type mirrors its namesake in csrc/interface/rules.h."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class Geometry(NamedTuple):
     def offsets(self) -> int:
         return math.prod(self.size)
 
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
     def most_reached(self, transposed: bool) -> int:
         """The most output sites that one input site can reach."""
         if transposed:

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from sparsepool.functional.batch_norm import NormState, Settings, apply_norm
 from sparsepool.functional.checks import check_integer, check_number
 from sparsepool.kernels.eager import eager
-from sparsepool.nn.module import SparseModule
+from sparsepool.nn.module import SparseModule, weight_and_bias
 from sparsepool.tensor import SparseTensor
 
 _STATE_KEYS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
@@ -131,4 +131,4 @@ def state_of(norm: nn.Module) -> NormState:
         settings = Settings(mean, variance, state.eps, True, tracked, state.momentum, _group_of(norm, state))
     else:
         settings = Settings(mean, variance, state.eps, mean is None, None, None, None)
-    return state.weight, state.bias, settings
+    return *weight_and_bias(state), settings

@@ -12,8 +12,9 @@ from sparsepool.functional.conv import computed_features, convolve, kernel_size_
 from sparsepool.kernels.eager import call_eagerly, eager
 from sparsepool.nn.batch_norm import TORCH_NORMS, BatchNorm, SyncBatchNorm, state_of
 from sparsepool.nn.conv import FUSIBLE
-from sparsepool.nn.module import SparseModule
-from sparsepool.tensor import SparseTensor, check_same_sites, check_sparse, on_sites
+from sparsepool.nn.module import SparseModule, weight_and_bias
+from sparsepool.rules.sites import Sites
+from sparsepool.tensor import SparseTensor, check_same_sites, check_sparse
 
 NORMS = TORCH_NORMS | {BatchNorm, SyncBatchNorm}
 RELUS = frozenset({nn.ReLU})
@@ -38,9 +39,9 @@ def _can_fuse(conv: Any, norm: Any) -> bool:
     return is_plain(conv, FUSIBLE) and conv.groups == 1 and is_plain(norm, NORMS)
 
 
-def _check_residual(residual: SparseTensor, output: SparseTensor, channels: int) -> None:
+def _check_residual(residual: SparseTensor, sites: Sites, channels: int) -> None:
     check_sparse("residual", residual)
-    check_same_sites("residual and the convolution's output", residual, output)
+    check_same_sites("residual and the convolution's output", residual._sites, sites)
     if residual.features.shape[1] != channels:
         raise ValueError(f"residual has {residual.features.shape[1]} channels; expected {channels}.")
 
@@ -48,15 +49,15 @@ def _check_residual(residual: SparseTensor, output: SparseTensor, channels: int)
 def _fused(
     conv: Any, norm: nn.Module, x: SparseTensor, residual: SparseTensor | None, relu: bool
 ) -> SparseTensor:
-    weight = conv.weight
+    weight, bias = weight_and_bias(conv)
     route = conv._route(x, kernel_size_of(x, weight, 1))
     features = computed_features(x, weight)
     if residual is None:
-        return convolve(features, weight, conv.bias, route, state_of(norm), None, relu)
-    _check_residual(residual, on_sites(features, route.sites), weight.shape[0])
+        return convolve(features, weight, bias, route, state_of(norm), None, relu)
+    _check_residual(residual, route.sites, weight.shape[0])
     if residual.features.dtype is not features.dtype:
-        return _finish(convolve(features, weight, conv.bias, route, state_of(norm)), residual, relu)
-    return convolve(features, weight, conv.bias, route, state_of(norm), residual.features.contiguous(), relu)
+        return _finish(convolve(features, weight, bias, route, state_of(norm)), residual, relu)
+    return convolve(features, weight, bias, route, state_of(norm), residual.features.contiguous(), relu)
 
 
 def _finish(x: SparseTensor, residual: SparseTensor | None, relu: bool) -> SparseTensor:
@@ -94,7 +95,7 @@ class ConvBlock(SparseModule):
             return _fused(conv, norm, x, residual, self.relu)
         x = conv(x)
         if residual is not None:
-            _check_residual(residual, x, x.features.shape[1])
+            _check_residual(residual, x._sites, x.features.shape[1])
         return _finish(_call(norm, x), residual, self.relu)
 
     def extra_repr(self) -> str:

@@ -11,8 +11,6 @@ from sparsepool.kernels.cache import Cache
 from sparsepool.kernels.tables import Box, Sorted
 from sparsepool.rules.geometry import INT32, MAX_DIMS, check_box
 
-ANY_KEY_BITS = 62
-
 
 def check_coords(coords: Tensor) -> None:
     if not isinstance(coords, Tensor):
@@ -35,7 +33,7 @@ def copy_coords(coords: Tensor) -> Tensor:
 class SiteList:
     """Coordinates in their row order. They are sorted when first needed, and refer to no other sites."""
 
-    __slots__ = ("_box", "_cache", "_in_order", "_key_bits", "builder", "coords", "rows")
+    __slots__ = ("_box", "_cache", "_in_order", "builder", "coords", "rows")
 
     def __init__(
         self,
@@ -43,20 +41,18 @@ class SiteList:
         *,
         in_order: bool = False,
         box: Box | None = None,
-        key_bits: int = ANY_KEY_BITS,
         builder: ModuleType | None = None,
     ) -> None:
-        """Takes over `coords`, contiguous int32. They lie in `box`, or else in one of 2^key_bits cells."""
+        """Takes over `coords`, contiguous int32. They lie in `box`, if that is given."""
         self.coords = coords
         self.rows = coords.shape[0]
         self.builder = builder or (rules if serves_device(coords) else rules_numpy)
         self._in_order = Sorted(coords, None) if in_order or not self.rows else None
         self._box = box
-        self._key_bits = key_bits if box is None else (box.cells - 1).bit_length()
         self._cache = Cache(coords)
 
     def _sort(self) -> tuple[Sorted, Tensor]:
-        return self._cache.get(None, self.builder.sort_sites, self.coords, self._key_bits)
+        return self._cache.get(None, self.builder.sort_sites, self.coords)
 
     def sorted(self) -> Sorted:
         return self._in_order or self._sort()[0]
@@ -88,12 +84,12 @@ class SiteList:
         """The same list, held in another tensor."""
         return _restore(coords, *self._facts())
 
-    def _facts(self) -> tuple[bool, Box | None, int]:
-        return self._in_order is not None, self._box, self._key_bits
+    def _facts(self) -> tuple[bool, Box | None]:
+        return self._in_order is not None, self._box
 
     def __reduce__(self) -> tuple:
         return _restore, (self.coords, *self._facts())
 
 
-def _restore(coords: Tensor, in_order: bool, box: Box | None, key_bits: int) -> SiteList:
-    return SiteList(coords, in_order=in_order, box=box, key_bits=key_bits)
+def _restore(coords: Tensor, in_order: bool, box: Box | None) -> SiteList:
+    return SiteList(coords, in_order=in_order, box=box)

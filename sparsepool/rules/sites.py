@@ -1,6 +1,6 @@
 """Active sites on their grid, and all that is built from them."""
 
-import math
+import functools
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from sparsepool.kernels.cache import Cache
 from sparsepool.kernels.tables import Axes, Box, Geometry
 from sparsepool.rules.geometry import INT32, check_box, integer, output_box, output_shape, per_axis
 from sparsepool.rules.links import Links
-from sparsepool.rules.site_list import ANY_KEY_BITS, SiteList, copy_coords
+from sparsepool.rules.site_list import SiteList, copy_coords
 
 # Past so many candidates a site, it is cheaper to spread the sites along one axis at a time.
 _MOST_CANDIDATES = 16
@@ -20,20 +20,17 @@ _MOST_CANDIDATES = 16
 class Sites:
     """Caches tables by geometry. Sites refer only to sites made from them, so there are no cycles."""
 
-    __slots__ = ("_links", "batch_size", "cache", "list", "spatial_shape")
+    __slots__ = ("_links", "batch_size", "cache", "dims", "list", "spatial_shape")
 
     def __init__(self, sites: SiteList, spatial_shape: Axes | None, batch_size: int) -> None:
         self.list, self.spatial_shape, self.batch_size = sites, spatial_shape, batch_size
+        self.dims = sites.coords.shape[1] - 1
         self.cache = Cache(sites.coords)
         self._links: dict[tuple[SiteList, Geometry], Links] = {}
 
     @property
     def coords(self) -> Tensor:
         return self.list.coords
-
-    @property
-    def dims(self) -> int:
-        return self.list.coords.shape[1] - 1
 
     def links(self, fine: "Sites", geometry: Geometry) -> Links:
         """The links that have these as their coarse sites."""
@@ -80,6 +77,7 @@ class Step(NamedTuple):
     sites: Sites
 
 
+@functools.lru_cache(maxsize=1024)
 def _passes(
     geometry: Geometry, transposed: bool, shape: Axes | None
 ) -> list[tuple[Geometry, Sequence[int | None]]]:
@@ -144,10 +142,7 @@ def make_sites(
     """Sites from a copy of a user's coordinates, checked with one host read."""
     copy = copy_coords(coords)
     shape, batch_size = _check_grid(copy.shape[1] - 1, spatial_shape, batch_size)
-    key_bits = ANY_KEY_BITS
-    if shape and batch_size:
-        key_bits = min(key_bits, (batch_size * math.prod(shape)).bit_length())
-    sites = SiteList(copy, key_bits=key_bits, builder=builder)
+    sites = SiteList(copy, builder=builder)
     if sites.rows and (check or batch_size is None):
         box, repeats = sites.survey(coords)
         batch_size = _check_inside(box, shape, batch_size)

@@ -16,6 +16,10 @@ __device__ __forceinline__ void copy_or_zero(uint32_t to, const void* from, bool
       "l"(from), "r"(int{exists}));
 }
 
+__device__ __forceinline__ void copy_word(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from));
+}
+
 // Volatile, or the compiler would keep every row's 64-bit offset in registers from one stage to the next.
 __device__ __forceinline__ const char* row_address(const void* matrix, uint32_t row, uint32_t pitch_bytes) {
   const char* address;

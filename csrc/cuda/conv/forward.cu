@@ -12,7 +12,7 @@ constexpr int kSide = 32, kPackRows = 8;
 // A block moves a square of one offset's matrix. It reads along the source's rows and writes along the
 // target's.
 template <typename T>
-__global__ void pack_weight(const __grid_constant__ ConvArgs args) {
+__global__ void pack_weight(const __grid_constant__ ConvArgs args, T* packed) {
   __shared__ float square[kSide][kSide + 1];
   const int offsets = args.table.offsets, offset = blockIdx.y;
   const int first_in = blockIdx.x * kSide, first_out = blockIdx.z * kSide;
@@ -33,7 +33,7 @@ __global__ void pack_weight(const __grid_constant__ ConvArgs args) {
     const int64_t out = first_out + i, in = first_in + threadIdx.x;
     if (out >= args.out_channels || in >= args.pitch) continue;
     const float value = args.transpose ? square[threadIdx.x][i] : square[i][threadIdx.x];
-    static_cast<T*>(args.packed)[(out * offsets + offset) * args.pitch + in] = value;
+    packed[(out * offsets + offset) * args.pitch + in] = value;
   }
 }
 
@@ -41,12 +41,15 @@ __global__ void pack_weight(const __grid_constant__ ConvArgs args) {
 
 void conv(const ConvArgs& given, const Launch& launch) {
   ConvArgs args = given;
-  if (args.packed) {
+  if (args.transpose || args.flip || args.weight.dtype != args.dtype || args.pitch != args.in_channels ||
+      !aligned_to_16(args.weight.data)) {
     const dim3 squares(ceil_div(args.pitch, kSide), args.table.offsets, ceil_div(args.out_channels, kSide));
     with_type(args.dtype, [&](auto value) {
-      start(pack_weight<decltype(value)>, {squares, dim3(kSide, kPackRows), 0, true}, launch, args);
+      using T = decltype(value);
+      T* packed = launch.scratch<T>(int64_t{args.out_channels} * args.table.offsets * args.pitch);
+      start(pack_weight<T>, {squares, dim3(kSide, kPackRows), 0, true}, launch, given, packed);
+      args.weight = {packed, args.dtype};
     });
-    args.weight = {args.packed, args.dtype};
   }
   if (args.dtype == DType::float32) return conv_with_mma(args, launch);
   if (args.pitch == 8) return conv_narrow(args, launch);

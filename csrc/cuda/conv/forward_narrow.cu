@@ -14,7 +14,7 @@ constexpr int kThreads = 128, N = 32;
 
 // A warp has 32 slots. Each four lanes share four of them, and take an offset each.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) convolve(const __grid_constant__ ConvArgs args) {
+__global__ void __launch_bounds__(kThreads, 7) convolve(const __grid_constant__ ConvArgs args) {
   __shared__ Affine<N> affine;
   const Table& table = args.table;
   const int first_channel = blockIdx.y * N, lane = threadIdx.x % 32;

@@ -13,10 +13,11 @@ namespace sparsepool {
 namespace {
 
 constexpr int kWarpgroup = 128;
-constexpr int kMaxStages = 16;
+constexpr int kMaxGroups = 4, kMaxStages = 16;
+constexpr int kStepsAhead = 4;  // how far the neighbours are read before their rows
 
-constexpr int max_groups(int n) { return n > 128 ? 2 : 4; }
-constexpr int registers(int n) { return n > 128 ? 168 : n > 96 ? 96 : n > 64 ? 80 : 64; }
+// What lets four groups fit a multiprocessor, or for narrow columns two blocks of three.
+constexpr int registers(int n) { return n > 64 ? 96 : 64; }
 
 // A stage holds kWidth input channels in one or three slabs. A slab has a row for each of N output channels,
 // then one for each slot.
@@ -41,6 +42,7 @@ struct Pipeline {
 template <int N>
 struct Control {
   Affine<N> affine;
+  int32_t neighbors[kStepsAhead][kMaxGroups][kTileSlots];
   uint64_t full[kMaxStages], empty[kMaxStages];
 };
 
@@ -65,7 +67,8 @@ class Ring {
 };
 
 template <int N, int kWidth>
-__device__ void gather(const ConvArgs& args, const Tiling& tiling, const Pipeline& pipeline, Ring ring) {
+__device__ void gather(const ConvArgs& args, const Tiling& tiling, const Pipeline& pipeline, Ring ring,
+                       Control<N>& control) {
   using S = Slabs<kWidth>;
   struct alignas(4 * S::kPasses) Rows {
     int of[S::kPasses];
@@ -77,32 +80,39 @@ __device__ void gather(const ConvArgs& args, const Tiling& tiling, const Pipelin
       static_cast<const char*>(args.weight.data) + int64_t{first_channel} * table.offsets * pitch_bytes;
 
   Schedule schedule(table, tiling);
-  Step next;
-  Rows next_rows[max_groups(N)] = {};
-  const auto look_ahead = [&] {
-    next = schedule.next();
-    const int32_t* neighbors =
-        neighbors_at(table, next.offset, tiling.first_slot(next.tile) + S::slot_of(row));
-#pragma unroll
-    for (int group = 0; group < max_groups(N); ++group) {
-      if (table.neighbors && next.groups >> group & 1)
-        next_rows[group] = *reinterpret_cast<const Rows*>(neighbors + group * kTileSlots);
+  // The neighbours pass through shared memory, where several steps' can be under way. A warp copies its own.
+  const auto look_ahead = [&](int place) {
+    const Step step = schedule.next();
+    const int group = threadIdx.x % 32 / 4, slot = threadIdx.x / 32 * 16 + threadIdx.x % 4 * 4;
+    if (table.neighbors && step.groups >> group & 1) {
+      copy_or_zero(shared_address(&control.neighbors[place][group][slot]),
+                   neighbors_at(table, step.offset, tiling.first_slot(step.tile) + group * kTileSlots + slot),
+                   true);
     }
+    commit_copies();
+    return step;
   };
+  Step steps[kStepsAhead];
+#pragma unroll
+  for (int i = 0; i < kStepsAhead; ++i) steps[i] = look_ahead(i);
 
-  for (look_ahead(); next.tile >= 0;) {
-    const Step step = next;
-    Rows rows[max_groups(N)];
-    memcpy(rows, next_rows, sizeof rows);
+  for (int place = 0; steps[0].tile >= 0; place = (place + 1) % kStepsAhead) {
+    const Step step = steps[0];
+    await_copies<kStepsAhead - 1>();
+    __syncwarp();
+    Rows rows[kMaxGroups];
+#pragma unroll
+    for (int group = 0; group < kMaxGroups; ++group) {
+      rows[group] = *reinterpret_cast<const Rows*>(&control.neighbors[place][group][S::slot_of(row)]);
+    }
     if (!table.neighbors) {
 #pragma unroll
-      for (int i = 0; i < max_groups(N) * S::kPasses; ++i) {
+      for (int i = 0; i < kMaxGroups * S::kPasses; ++i) {
         const int group = i / S::kPasses, pass = i % S::kPasses;
         rows[group].of[pass] =
             own_row(table, tiling.first_slot(step.tile) + group * kTileSlots + S::slot_of(row) + pass);
       }
     }
-    look_ahead();  // before the copies, or these loads would queue behind them
 #pragma unroll 1
     for (int done = 0; done < pitch_bytes; done += 2 * kWidth, ring.advance()) {
       const int byte = done + 16 * chunk;
@@ -116,7 +126,7 @@ __device__ void gather(const ConvArgs& args, const Tiling& tiling, const Pipelin
       };
       ring.empty().await(ring.lap() ^ 1);
 #pragma unroll
-      for (int group = 0; group < max_groups(N); ++group) {
+      for (int group = 0; group < kMaxGroups; ++group) {
         if (!(step.groups >> group & 1)) continue;
 #pragma unroll
         for (int pass = 0; pass < S::kPasses; ++pass) {
@@ -133,8 +143,11 @@ __device__ void gather(const ConvArgs& args, const Tiling& tiling, const Pipelin
       }
       ring.full().arrive_after_copies();
     }
+#pragma unroll
+    for (int i = 1; i < kStepsAhead; ++i) steps[i - 1] = steps[i];
+    __syncwarp();
+    steps[kStepsAhead - 1] = look_ahead(place);
   }
-  commit_copies();
   await_copies<0>();
 }
 
@@ -195,7 +208,7 @@ __global__ void __maxnreg__(registers(N))
   // The shuffle shows the compiler that a warp stays together, which wgmma needs.
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == 0) {
-    gather<N, kWidth>(args, tiling, pipeline, ring);
+    gather<N, kWidth>(args, tiling, pipeline, ring, control);
   } else {
     multiply<T, N, kWidth>(args, tiling, pipeline, ring, control.affine, warpgroup - 1);
   }
@@ -208,16 +221,17 @@ struct Shape {
 Shape choose_shape(const ConvArgs& args, const Gpu& gpu) {
   Shape best{};
   float least = INFINITY;
-  for (const int n : {256, 128, 96, 64, 32}) {
-    for (int groups = max_groups(n); groups > 0; --groups) {
-      const Tiling tiling = Tiling::of(args, groups, n);
-      const float rounds = std::max(1.f, 0.4f + float(tiling.tiles) * tiling.columns / gpu.multiprocessors);
-      const float cost = rounds * std::max(45.f * groups + n + 30, groups * (0.5f * n + 16));
+  for (const int n : {128, 96, 64, 32}) {
+    for (int groups = n > 64 ? 4 : 3; groups > 0; --groups) {
+      const float rounds = float(Tiling::of(args, groups, n).blocks()) / gpu.multiprocessors;
+      const float cost = (rounds > 1 ? rounds + 0.3f : 1) * (groups * (24 + 0.4f * n) + 0.6f * n + 40);
       if (cost < least) least = cost, best = {n, groups};
     }
   }
-  best.width = round_up(args.pitch, 64) == round_up(args.pitch, 32) ? 64 : args.pitch % 96 == 0 ? 96 : 32;
-  best.resident = best.waves = 1;
+  best.width = args.pitch % 96 == 0 ? 96 : round_up(args.pitch, 64) == round_up(args.pitch, 32) ? 64 : 32;
+  best.resident =
+      best.n <= 64 && Tiling::of(args, best.groups, best.n).blocks() > gpu.multiprocessors ? 2 : 1;
+  best.waves = args.table.offsets > 8 && best.n > 32 ? 999 : 1;
   return best;
 }
 
@@ -246,8 +260,7 @@ void run(const ConvArgs& args, const Shape& shape, const Launch& launch) {
   if (shape.n == 32) return run<T, 32>(args, shape, launch);
   if (shape.n == 64) return run<T, 64>(args, shape, launch);
   if (shape.n == 96) return run<T, 96>(args, shape, launch);
-  if (shape.n == 128) return run<T, 128>(args, shape, launch);
-  return run<T, 256>(args, shape, launch);
+  return run<T, 128>(args, shape, launch);
 }
 
 }  // namespace

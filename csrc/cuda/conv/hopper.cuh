@@ -58,19 +58,12 @@ __device__ __forceinline__ void await_products(float (&sums)[kCount]) {
 #define NAMES_64 NAMES_32 ",%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33"
 #define NAMES_96 NAMES_64 ",%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49"
 #define NAMES_128 NAMES_96 ",%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65"
-#define NAMES_256                                                                      \
-  NAMES_128                                                                            \
-      ",%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81"               \
-      ",%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97"               \
-      ",%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113" \
-      ",%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129"
 #define FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
 #define SUMS_32 SIXTEEN(0)
 #define SUMS_64 SUMS_32, SIXTEEN(16)
 #define SUMS_96 SUMS_64, SIXTEEN(32)
 #define SUMS_128 SUMS_96, SIXTEEN(48)
-#define SUMS_256 SUMS_128, SIXTEEN(64), SIXTEEN(80), SIXTEEN(96), SIXTEEN(112)
 #define WGMMA(n, type)                                                                        \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" NAMES_##n \
                "}, %0, %1, 1, 1, 1, 0, 0;"                                                    \
@@ -87,6 +80,5 @@ DEFINE_WGMMA(32)
 DEFINE_WGMMA(64)
 DEFINE_WGMMA(96)
 DEFINE_WGMMA(128)
-DEFINE_WGMMA(256)
 
 }  // namespace sparsepool

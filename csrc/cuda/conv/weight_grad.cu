@@ -9,7 +9,7 @@
 namespace sparsepool {
 namespace {
 
-constexpr int kThreads = 128, kStages = 3;
+constexpr int kThreads = 128, kStages = 4;
 
 // Deals `count` shares to the offsets: one each, and the rest by the lengths of their lists, which the host
 // does not know.
@@ -41,10 +41,17 @@ class Shares {
 // The rows of some pairs, for a square of kSide by kSide channels. The padding spreads them over the banks.
 template <typename T, int kSide>
 struct Stage {
-  static constexpr int kPairs = (kSide > 64 ? 64 : 8192 / kSide) / sizeof(T);
+  static constexpr int kPairs = (kSide > 32 ? 64 : 128) / sizeof(T);
   T grad[kPairs][kSide + 8], features[kPairs][kSide + 8];
 };
-static_assert(kStages * sizeof(Stage<float, 32>) <= kSharedOnEveryGpu);
+
+// A stage's pairs arrive with the rows of the stage kStages - 1 before it, so that no copy waits for a load.
+template <typename T, int kSide>
+struct Shared {
+  Stage<T, kSide> stages[kStages];
+  int32_t pairs[2 * kStages][2][Stage<T, kSide>::kPairs];  // output rows, then input rows
+};
+static_assert(sizeof(Shared<half, 128>) <= kSharedOnEveryGpu);
 
 // A warp's quarter of the square, in the order of the tensor cores' registers.
 template <int kSide>
@@ -123,59 +130,47 @@ struct Quarter {
   }
 };
 
-// One operand's rows: which they are, read a stage ahead, and their copies.
-template <typename T, int kSide>
-class Operand {
- public:
-  __device__ Operand(const void* matrix, int pitch, int first_channel, const int32_t* list)
-      : from_(static_cast<const T*>(matrix) + first_channel + own_channel()),
-        list_(list),
-        pitch_(pitch),
-        room_(pitch - first_channel - own_channel()) {}
-
-  __device__ __forceinline__ void look_ahead(int64_t first, int64_t end) {
-    memcpy(rows_, next_rows_, sizeof rows_);
+// Copies one operand's rows. Channels past the end stay unwritten: they reach only sums that are not stored.
+template <typename T, int kSide, int kPairs>
+__device__ __forceinline__ void copy_rows(T (&to)[kPairs][kSide + 8], const int32_t* rows, const void* matrix,
+                                          int pitch, int first_channel) {
+  constexpr int kChunk = 16 / sizeof(T), kLanes = kSide / kChunk % 8 ? 4 : 8, kRowsAtOnce = kThreads / kLanes;
+  const int own = threadIdx.x % kLanes * kChunk;
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i) {
-      const int64_t pair = first + threadIdx.x / kLanes + i * kRowsAtOnce;
-      next_rows_[i] = load_or(list_ && pair < end, list_ + pair, pair < end ? pair : -1);
+  for (int i = 0; i < kPairs; i += kRowsAtOnce) {
+    const int pair = threadIdx.x / kLanes + i, row = rows[pair];
+    const char* from =
+        row_address(static_cast<const T*>(matrix) + first_channel + own, row, pitch * sizeof(T));
+#pragma unroll
+    for (int ahead = 0; ahead < kSide; ahead += kLanes * kChunk) {
+      if (first_channel + own + ahead < pitch)
+        copy_or_zero(shared_address(&to[pair][own + ahead]), from + ahead * sizeof(T), row >= 0);
     }
   }
+}
 
-  // Channels past the end stay unwritten: they reach only sums that are not stored.
-  __device__ __forceinline__ void copy(T (*to)[kSide + 8]) const {
-#pragma unroll
-    for (int i = 0; i < kPasses; ++i) {
-      const uint32_t row = shared_address(&to[threadIdx.x / kLanes + i * kRowsAtOnce][own_channel()]);
-#pragma unroll
-      for (int ahead = 0; ahead < kSide; ahead += kLanes * kChunk) {
-        if (ahead < room_)
-          copy_or_zero(row + ahead * sizeof(T), from_ + int64_t{rows_[i]} * pitch_ + ahead, rows_[i] >= 0);
-      }
-    }
+template <int kPairs>
+__device__ __forceinline__ void copy_pairs(int32_t (&to)[2][kPairs], const Pairs& pairs, int64_t first,
+                                           int64_t end) {
+  if (threadIdx.x >= 2 * kPairs) return;
+  const int side = threadIdx.x / kPairs, i = threadIdx.x % kPairs;
+  if (pairs.inputs && first + i < end) {
+    copy_word(shared_address(&to[side][i]), (side ? pairs.inputs : pairs.outputs) + first + i);
+  } else {
+    to[side][i] = first + i < end ? first + i : -1;
   }
+}
 
- private:
-  static constexpr int kChunk = 16 / sizeof(T), kLanes = kSide / kChunk % 8 ? 4 : 8;
-  static constexpr int kRowsAtOnce = kThreads / kLanes, kPasses = Stage<T, kSide>::kPairs / kRowsAtOnce;
+constexpr int resident_blocks(int side) { return side > 96 ? 2 : side > 64 ? 3 : 4; }
 
-  __device__ static int own_channel() { return threadIdx.x % kLanes * kChunk; }
-
-  const T* from_;
-  const int32_t* list_;
-  int pitch_, room_, rows_[kPasses], next_rows_[kPasses] = {};
-};
-
-constexpr int resident_blocks(int side) { return side > 96 ? 2 : 3; }
-
-// The grid is squares by shares. The workspace is [shares, out_channels, pitch].
+// The grid is squares by shares. The products are [shares, out_channels, pitch].
 template <typename M, int kSide>
 __global__ void __launch_bounds__(kThreads, resident_blocks(kSide))
-    multiply_shares(const __grid_constant__ ConvWeightGradArgs args) {
+    multiply_shares(const __grid_constant__ ConvWeightGradArgs args, float* products) {
   using T = typename M::T;
-  constexpr int kPairs = Stage<T, kSide>::kPairs;
+  constexpr int kPairs = Stage<T, kSide>::kPairs, kAhead = kStages - 1;
   extern __shared__ __align__(128) char memory[];
-  auto* stages = reinterpret_cast<Stage<T, kSide>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<T, kSide>*>(memory);
   await_predecessor();
   const Shares shares(args.pairs, gridDim.y);
   const int offset = shares.offset_of(blockIdx.y);
@@ -183,41 +178,51 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kSide))
 
   // An offset's shares take turns along its list. All blocks then move through space at one pace, and the
   // rows that one has fetched are still in the cache for the others.
-  const int first_share = shares.first_of(offset),
-            stride = (shares.first_of(offset + 1) - first_share) * kPairs;
-  const int64_t first = shares.start_of(offset) + (blockIdx.y - first_share) * kPairs,
-                end = shares.start_of(offset + 1);
+  const int first_share = shares.first_of(offset);
+  const int64_t stride = (shares.first_of(offset + 1) - first_share) * kPairs;
+  const int64_t first = shares.start_of(offset) + (blockIdx.y - first_share) * kPairs;
+  const int64_t end = shares.start_of(offset + 1);
+  const uint32_t steps = first < end ? ceil_div(end - first, stride) : 0;
   const int columns = ceil_div(args.pitch, kSide);
   const int first_out = blockIdx.x / columns * kSide, first_in = blockIdx.x % columns * kSide;
-  Operand<T, kSide> grad(args.grad, args.grad_pitch, first_out, args.pairs.outputs);
-  Operand<T, kSide> features(args.features, args.pitch, first_in, args.pairs.inputs);
 
-  int64_t next = first;
-  const auto fill = [&](Stage<T, kSide>& stage) {
-    grad.look_ahead(next + stride, end), features.look_ahead(next + stride, end);
-    if (next < end) grad.copy(stage.grad), features.copy(stage.features);
-    commit_copies();
-    next += stride;
+  const auto look_ahead = [&](uint32_t step) {
+    copy_pairs(shared.pairs[step % (2 * kStages)], args.pairs, first + step * stride, end);
   };
-  grad.look_ahead(first, end), features.look_ahead(first, end);
-  for (int i = 0; i < kStages - 1; ++i) fill(stages[i]);
+  const auto fill = [&](uint32_t step) {
+    if (step < steps) {
+      auto& stage = shared.stages[step % kStages];
+      const auto& rows = shared.pairs[step % (2 * kStages)];
+      copy_rows<T, kSide>(stage.grad, rows[0], args.grad, args.grad_pitch, first_out);
+      copy_rows<T, kSide>(stage.features, rows[1], args.features, args.pitch, first_in);
+      look_ahead(step + kAhead);
+    }
+    commit_copies();
+  };
+  for (int step = 0; step < kAhead; ++step) look_ahead(step);
+  commit_copies();
+  await_copies<0>();
+  __syncthreads();
+#pragma unroll 1
+  for (int step = 0; step < kAhead; ++step) fill(step);
 
   Quarter<kSide> quarter;
   const int outs = args.out_channels - first_out, ins = args.pitch - first_in;
-  for (int stage = 0; next - (kStages - 1) * int64_t{stride} < end; stage = (stage + 1) % kStages) {
-    await_copies<kStages - 2>();
+  for (uint32_t step = 0; step < steps; ++step) {
+    await_copies<kAhead - 1>();
     __syncthreads();
-    fill(stages[(stage + kStages - 1) % kStages]);
-    if (quarter.first_out < outs && quarter.first_in < ins) quarter.add(M{}, stages[stage]);
+    fill(step + kAhead);
+    if (quarter.first_out < outs && quarter.first_in < ins) quarter.add(M{}, shared.stages[step % kStages]);
   }
-  float* matrix = static_cast<float*>(args.workspace) + int64_t{blockIdx.y} * args.out_channels * args.pitch;
+  float* matrix = products + int64_t{blockIdx.y} * args.out_channels * args.pitch;
   quarter.store(matrix + int64_t{first_out} * args.pitch + first_in, args.pitch, outs, ins);
 }
 
 constexpr int kAdders = 256;
 
 // A thread adds four values of one offset's matrix. If the shares are many, several threads take turns.
-__global__ void add_shares(const __grid_constant__ ConvWeightGradArgs args, int count) {
+__global__ void add_shares(const __grid_constant__ ConvWeightGradArgs args, const float* products,
+                           int count) {
   __shared__ Pack<float, 4> partials[kAdders];
   const int offset = blockIdx.y;
   const int64_t element = 4 * thread_index(), size = int64_t{args.out_channels} * args.pitch;
@@ -227,8 +232,7 @@ __global__ void add_shares(const __grid_constant__ ConvWeightGradArgs args, int 
   float sums[4] = {};
 #pragma unroll 4
   for (int share = shares.first_of(offset) + threadIdx.y; share < end; share += blockDim.y) {
-    const auto part =
-        Pack<float, 4>::load(static_cast<const float*>(args.workspace) + share * size + element);
+    const auto part = Pack<float, 4>::load(products + share * size + element);
     for (int i = 0; i < 4; ++i) sums[i] += part[i];
   }
   partials[threadIdx.y * blockDim.x + threadIdx.x] = Pack<float, 4>::of(sums);
@@ -251,33 +255,30 @@ Plan make_plan(const ConvWeightGradArgs& args, const Launch& launch) {
   const int side = std::max(tile_width_for(args.out_channels), tile_width_for(args.pitch));
   const int squares = ceil_div(args.out_channels, side) * ceil_div(args.pitch, side),
             offsets = args.pairs.offsets;
-  // Enough blocks to fill the GPU once, but none with so few pairs that storing its sums takes longer.
-  const int filling = std::max(resident_blocks(side) * gpu_of(launch).multiprocessors / squares - offsets,
-                               std::min(2 * offsets, 1024));
+  // Blocks come in whole waves, with a few shares an offset to even out the lists. But none should have so
+  // few pairs that storing its sums takes longer.
+  const int wave = resident_blocks(side) * gpu_of(launch).multiprocessors;
+  const int filling = round_up(int64_t{std::min(4 * offsets, offsets + 1024)} * squares, wave) / squares;
   return {side, squares,
-          offsets + static_cast<int>(std::min<int64_t>(filling, args.pairs.rows * offsets / 1024))};
+          static_cast<int>(std::min<int64_t>(filling, offsets + args.pairs.rows * offsets / 512))};
 }
 
 }  // namespace
 
-int64_t conv_weight_grad_workspace(const ConvWeightGradArgs& args, const Launch& launch) {
-  return int64_t{sizeof(float)} * make_plan(args, launch).shares * args.out_channels * args.pitch;
-}
-
 void conv_weight_grad(const ConvWeightGradArgs& args, const Launch& launch) {
   const Plan plan = make_plan(args, launch);
+  float* products = launch.scratch<float>(int64_t{plan.shares} * args.out_channels * args.pitch);
   with_math(args.dtype, args.instructions, [&](auto math) {
     with_tile_width(plan.side, [&](auto side) {
       using M = decltype(math);
       constexpr int kSide = decltype(side)::value;
-      const Grid grid{dim3(plan.squares, plan.shares), kThreads,
-                      kStages * sizeof(Stage<typename M::T, kSide>), true};
-      start(multiply_shares<M, kSide>, grid, launch, args);
+      const Grid grid{dim3(plan.squares, plan.shares), kThreads, sizeof(Shared<typename M::T, kSide>), true};
+      start(multiply_shares<M, kSide>, grid, launch, args, products);
     });
   });
   const int turns = plan.shares >= 8 * args.pairs.offsets ? 8 : 1, across = kAdders / turns;
   const dim3 blocks(ceil_div(int64_t{args.out_channels} * args.pitch / 4, across), args.pairs.offsets);
-  start(add_shares, {blocks, dim3(across, turns), 0, true}, launch, args, plan.shares);
+  start(add_shares, {blocks, dim3(across, turns), 0, true}, launch, args, products, plan.shares);
 }
 
 }  // namespace sparsepool

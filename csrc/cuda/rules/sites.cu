@@ -1,92 +1,132 @@
 // Sorting sites, and finding those that a convolution reaches.
+#include "common/sites.h"
+
 #include <climits>
 
-#include "common/sites.h"
-#include "cuda/rules/scratch.cuh"
+#include "cuda/rules/sort.cuh"
 
 namespace sparsepool {
 namespace {
 
-__global__ void clear_report(int32_t* report, int width) {
-  const int i = threadIdx.x;
-  report[i] = i < width ? INT_MAX : i < 2 * width ? INT_MIN : 0;
-}
-
+// Each column's least and greatest value over a block's threads, in the layout of a report.
 template <int kWidth>
-__global__ void measure(SortSitesArgs args) {
-  int32_t least[kWidth], greatest[kWidth];
-  for (int i = 0; i < kWidth; ++i) least[i] = INT_MAX, greatest[i] = INT_MIN;
-#pragma unroll 4
-  for (int64_t row = thread_index(); row < args.rows; row += gridDim.x * blockDim.x) {
-    const Site<kWidth> site = as_sites<kWidth>(args.coords)[row];
+class Bounds {
+ public:
+  __device__ Bounds() {
+    for (int i = 0; i < kWidth; ++i) least_[i] = INT_MAX, greatest_[i] = INT_MIN;
+  }
+
+  __device__ void include(const int32_t* least, const int32_t* greatest) {
     for (int i = 0; i < kWidth; ++i)
-      least[i] = min(least[i], site.at[i]), greatest[i] = max(greatest[i], site.at[i]);
+      least_[i] = min(least_[i], least[i]), greatest_[i] = max(greatest_[i], greatest[i]);
   }
-  for (int i = 0; i < kWidth; ++i) {
-    const int32_t low = __reduce_min_sync(kAllLanes, least[i]),
-                  high = __reduce_max_sync(kAllLanes, greatest[i]);
-    if (threadIdx.x % 32 == 0) atomicMin(args.report + i, low), atomicMax(args.report + kWidth + i, high);
+
+  // Afterwards every thread has the block's bounds.
+  __device__ void join() {
+    __shared__ int32_t of_warps[kTeamWarps][2 * kWidth];
+    join_lanes();
+    if (lane_index() == 0) write(of_warps[warp_index()]);
+    __syncthreads();
+    include(of_warps[lane_index()], of_warps[lane_index()] + kWidth);
+    join_lanes();
+    __syncthreads();
   }
+
+  __device__ void write(int32_t* report) const {
+    for (int i = 0; i < kWidth; ++i) report[i] = least_[i], report[kWidth + i] = greatest_[i];
+  }
+
+ private:
+  __device__ void join_lanes() {
+    for (int i = 0; i < kWidth; ++i) {
+      least_[i] = __reduce_min_sync(kAllLanes, least_[i]),
+      greatest_[i] = __reduce_max_sync(kAllLanes, greatest_[i]);
+    }
+  }
+
+  int32_t least_[kWidth], greatest_[kWidth];
+};
+
+template <int kWidth>
+__global__ void __launch_bounds__(kTeamThreads)
+    sort(const __grid_constant__ SortSitesArgs args, Sorter sorter, int32_t* of_blocks) {
+  const Site<kWidth>* sites = as_sites<kWidth>(args.coords);
+  Bounds<kWidth> bounds;
+  sorter.for_each([&](uint32_t row) {
+    const Site<kWidth> site = sites[row];
+    bounds.include(site.at, site.at);
+  });
+  bounds.join();
+  if (threadIdx.x == 0) bounds.write(of_blocks + 2 * kWidth * blockIdx.x);
+  await_team();
+  if (threadIdx.x < gridDim.x)
+    bounds.include(of_blocks + 2 * kWidth * threadIdx.x, of_blocks + 2 * kWidth * threadIdx.x + kWidth);
+  bounds.join();
+  if (thread_index() == 0) bounds.write(args.report), args.report[2 * kWidth] = 0;
+
+  int32_t report[2 * kWidth];
+  bounds.write(report);
+  const Box box = box_in<kWidth>(report);
+  sorter.for_each([&](uint32_t row) {
+    sorter.keys[row] = cell_of(box, Site<kWidth>(sites[row])), sorter.values[row] = row;
+  });
+  sorter.sort(0, bit_length(cell_count(box, kWidth) - 1));
+
+  int repeats = 0;
+  sorter.for_each([&](uint32_t i) {
+    const int32_t row = sorter.values[i];
+    repeats += i > 0 && sorter.keys[i] == sorter.keys[i - 1];
+    as_sites<kWidth>(args.sorted)[i] = sites[row];
+    args.order[i] = row;
+  });
+  if (repeats) atomicAdd(args.report + 2 * kWidth, repeats);
 }
 
 template <int kWidth>
-__global__ void number_cells(SortSitesArgs args, uint64_t* cells, int32_t* rows) {
-  const int64_t row = thread_index();
-  if (row >= args.rows) return;
-  cells[row] = cell_of(box_in<kWidth>(args.report), as_sites<kWidth>(args.coords)[row]);
-  rows[row] = row;
-}
+__global__ void __launch_bounds__(kTeamThreads)
+    reach(const __grid_constant__ ReachSitesArgs args, const __grid_constant__ Window window, Sorter sorter) {
+  const uint64_t none = cell_count(args.box, kWidth);
+  for (int64_t row = thread_index(); row < args.rows; row += gridDim.x * kTeamThreads) {
+    reach_from<kWidth>(args, window, row, none, sorter.keys);
+  }
+  await_team();
+  sorter.sort(0, bit_length(none));
 
-template <int kWidth>
-__global__ void gather_sorted(SortSitesArgs args, const uint64_t* cells, const int32_t* rows) {
-  const int64_t i = thread_index();
-  if (i >= args.rows) return;
-  const int32_t row = args.order[i] = rows[i];
-  as_sites<kWidth>(args.sorted)[i] = as_sites<kWidth>(args.coords)[row];
-  if (i > 0 && cells[i] == cells[i - 1]) atomicAdd(args.report + 2 * kWidth, 1);
-}
-
-template <int kWidth>
-__global__ void reach(ReachCellsArgs args, Window window, uint64_t none, uint64_t* cells) {
-  if (thread_index() < args.rows) reach_from<kWidth>(args, window, thread_index(), none, cells);
-}
-
-template <int kWidth>
-__global__ void decode(CellsToSitesArgs args) {
-  const int64_t row = thread_index();
-  if (row < args.rows) as_sites<kWidth>(args.coords)[row] = site_of<kWidth>(args.box, args.cells[1 + row]);
+  const auto is_new = [&](uint32_t i) {
+    return sorter.keys[i] != none && (i == 0 || sorter.keys[i] != sorter.keys[i - 1]);
+  };
+  int count = 0;
+  sorter.for_each([&](uint32_t i) { count += is_new(i); });
+  int64_t next = sum_before_warp(__reduce_add_sync(kAllLanes, count), sorter.totals);
+  const Run own = sorter.run();
+  for (uint32_t first = own.begin; first < own.end; first += 32) {
+    const uint32_t i = first + lane_index();
+    const bool kept = i < own.end && is_new(i);
+    const uint32_t lanes = __ballot_sync(kAllLanes, kept);
+    if (kept)
+      as_sites<kWidth>(args.reached)[next + count_before_lane(lanes)] =
+          site_of<kWidth>(args.box, sorter.keys[i]);
+    next += __popc(lanes);
+  }
+  if (thread_index() == gridDim.x * kTeamThreads - 1) *args.count = next;
 }
 
 }  // namespace
 
 void sort_sites(const SortSitesArgs& args, const Launch& launch) {
-  Scratch scratch(args.workspace, args.rows, launch);
-  start(clear_report, {1, dim3(2 * (1 + args.dims) + 1)}, launch, args.report, 1 + args.dims);
+  const Sorter sorter(args.rows, true, launch);
+  int32_t* of_blocks = launch.scratch<int32_t>(2 * kMaxWidth * sorter.grid.blocks.x);
   with_width(args.dims, [&](auto width) {
-    constexpr int kWidth = decltype(width)::value;
-    // Few threads, since their atomics all meet on the same words.
-    const int64_t measurers = std::min<int64_t>(ceil_div(args.rows, 8), 256 * gpu_of(launch).multiprocessors);
-    start(measure<kWidth>, grid_for(measurers), launch, args);
-    start(number_cells<kWidth>, grid_for(args.rows), launch, args, scratch.keys, scratch.values);
-    scratch.sort_pairs(std::max(args.key_bits, 1));
-    start(gather_sorted<kWidth>, grid_for(args.rows), launch, args, scratch.keys, scratch.values);
+    start(sort<decltype(width)::value>, sorter.grid, launch, args, sorter, of_blocks);
   });
 }
 
-void reach_cells(const ReachCellsArgs& args, const Launch& launch) {
-  Scratch scratch(args.workspace, args.rows * args.per_site, launch);
+void reach_sites(const ReachSitesArgs& args, const Launch& launch) {
+  const Sorter sorter(args.rows * args.per_site, false, launch);
   const Window window(args.geometry, !args.geometry.transposed);
-  const uint64_t none = cell_count(args.box, 1 + args.geometry.dims);
   with_width(args.geometry.dims, [&](auto width) {
-    start(reach<decltype(width)::value>, grid_for(args.rows), launch, args, window, none, scratch.keys);
+    start(reach<decltype(width)::value>, sorter.grid, launch, args, window, sorter);
   });
-  scratch.sort_keys(bit_length(none));
-  scratch.copy_distinct(none, args.cells + 1, args.cells);
-}
-
-void cells_to_sites(const CellsToSitesArgs& args, const Launch& launch) {
-  with_width(args.dims,
-             [&](auto width) { start(decode<decltype(width)::value>, grid_for(args.rows), launch, args); });
 }
 
 }  // namespace sparsepool

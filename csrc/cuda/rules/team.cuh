@@ -1,0 +1,57 @@
+// A grid whose blocks all run at once and wait for each other, so that a whole sort is a single launch.
+// A scan's tables need some twenty sorts, and a launch costs the host more than a pass costs the GPU.
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include "cuda/launch.cuh"
+
+namespace sparsepool {
+
+constexpr int kTeamThreads = 1024, kTeamWarps = kTeamThreads / 32;
+
+// A block for each `items_per_block`, but no more than can run together.
+inline Grid team_for(int64_t items, int items_per_block, const Launch& launch) {
+  Grid grid{dim3(std::clamp<int64_t>(ceil_div(items, items_per_block), 1, gpu_of(launch).multiprocessors)),
+            kTeamThreads};
+  grid.together = true;
+  return grid;
+}
+
+__device__ __forceinline__ void await_team() { cooperative_groups::this_grid().sync(); }
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
+__device__ __forceinline__ int warp_index() { return threadIdx.x / 32; }
+__device__ __forceinline__ int count_before_lane(uint32_t lanes) {
+  return __popc(lanes & ((1u << lane_index()) - 1));
+}
+
+// The run of items that falls to this warp. The runs follow each other as the warps do.
+struct Run {
+  uint32_t begin, end;
+
+  __device__ Run(uint32_t items, uint32_t multiple) {
+    const uint32_t length = round_up(ceil_div(items, gridDim.x * kTeamWarps), multiple);
+    begin = min((blockIdx.x * kTeamWarps + warp_index()) * length, items);
+    end = min(begin + length, items);
+  }
+};
+
+// The sum of `count` over all earlier warps of the team. `totals` has room for a number from each block.
+__device__ inline int64_t sum_before_warp(int64_t count, int64_t* totals) {
+  __shared__ int64_t counts[kTeamWarps];
+  const auto over_lanes = [](int64_t sum) {
+    for (int lanes = 16; lanes > 0; lanes /= 2) sum += __shfl_xor_sync(kAllLanes, sum, lanes);
+    return sum;
+  };
+  if (lane_index() == 0) counts[warp_index()] = count;
+  __syncthreads();
+  const int64_t total = over_lanes(counts[lane_index()]);
+  if (threadIdx.x == 0) totals[blockIdx.x] = total;
+  await_team();
+  int64_t sum = lane_index() < warp_index() ? counts[lane_index()] : 0;
+  for (int block = lane_index(); block < blockIdx.x; block += 32) sum += totals[block];
+  return over_lanes(sum);
+}
+
+}  // namespace sparsepool
