@@ -69,7 +69,7 @@ def assert_matches_dense(
     weight = torch.randn(out_channels, *geometry[1], in_channels // groups).to(device, dtype).requires_grad_()
     bias = torch.randn(out_channels).to(device, dtype).requires_grad_()
     y = layer(x, weight, bias)
-    grad = torch.randn(y.features.shape).to(device, dtype)
+    grad = torch.rand(y.features.shape).to(device, dtype)  # Of one sign, or a lone bias gradient may cancel.
     inputs = (x.features, weight, bias)
 
     features, exact_weight, exact_bias = exact_inputs = [dense.exact(tensor) for tensor in inputs]
