@@ -114,6 +114,14 @@ def test_laz_with_a_false_count_of_chunks_is_refused(tmp_path):
         read(save(tmp_path, "scan.laz", content))
 
 
+def test_laz_with_a_false_size_of_points_is_refused(tmp_path):
+    content = bytearray(save(tmp_path, "scan.laz", FILES["scan.laz"]).read_bytes())
+    (points,) = struct.unpack_from("<I", content, 96)
+    content[points - 16] = 1  # The compression record ends with three items: type, size and version.
+    with pytest.raises(ValueError, match="damaged"):
+        read(save(tmp_path, "scan.laz", content))
+
+
 def test_files_of_other_tools(real_data):
     folder = real_data / "formats"
     for name, expected in json.loads((folder / "expected.json").read_text()).items():

@@ -101,7 +101,10 @@ def _open(path: Path) -> Iterator[Any]:
                 end = header.offset_to_point_data + header.point_count * header.point_format.size
                 records.require(end, size, "bytes")
             yield reader
-    except (laspy.LaspyException, lazrs.LazrsError, struct.error) as error:
+    except BaseException as error:
+        is_panic = type(error).__name__ == "PanicException"  # of lazrs; no module exports the class
+        if not (is_panic or isinstance(error, laspy.LaspyException | lazrs.LazrsError | struct.error)):
+            raise
         raise ValueError(
             f"it is truncated, damaged or no LAS file ({type(error).__name__}: {error})"
         ) from None
