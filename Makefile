@@ -36,7 +36,7 @@ sanitize: .venv/installed
 	SPARSEPOOL_CUDA=0 CXXFLAGS="$(SANITIZERS)" $(BIN)/python setup.py -q build --build-lib build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-	$(BIN)/pytest -o pythonpath="build/sanitize tests" --capture=sys \
+	$(BIN)/pytest -o pythonpath="build/sanitize . tests" --capture=sys \
 	-m "not gpu" -k "not portable" --ignore tests/test_install.py $(TESTS)
 
 kernels: .venv/installed
