@@ -1,6 +1,7 @@
 """Curves, confusion matrices and labelled scans as pictures."""
 
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +28,8 @@ _NATURAL = {
 def palette(classes: Classes) -> np.ndarray:
     """A colour for each class, and a last one for points that have none."""
     tab20 = colormaps["tab20"](np.arange(20))[:, :3]
-    cycle = np.concatenate([tab20[::2], tab20[3::2], colormaps["tab20b"](np.arange(20))[:, :3]])
-    colors = [
-        to_rgb(_NATURAL[name]) if name in _NATURAL else cycle[(place - 2) % len(cycle)]
-        for place, name in enumerate(classes.names)
-    ]
+    others = cycle([*tab20[::2], *tab20[3::2], *colormaps["tab20b"](np.arange(20))[:, :3]])
+    colors = [to_rgb(_NATURAL[name]) if name in _NATURAL else next(others) for name in classes.names]
     return np.array([*colors, _UNLABELLED])
 
 
