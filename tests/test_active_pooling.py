@@ -127,8 +127,11 @@ def test_table_may_skip_and_repeat_rows(device, dtype, mode, members):
 
 @pytest.mark.parametrize("shape", [(0, 1), (0, 3), (2, 1)])
 def test_table_without_rows(device, shape):
-    out = active_pooling(torch.ones(4, 3, device=device), np.zeros(shape, dtype=np.int32))
-    assert torch.equal(out.cpu(), torch.zeros(shape[0], 3))
+    features = torch.ones(4, 3, device=device, requires_grad=True)
+    for mode in "mean", "max":
+        out = active_pooling(features, np.zeros(shape, dtype=np.int32), mode)
+        assert torch.equal(out.cpu(), torch.zeros(shape[0], 3))
+        assert torch.equal(torch.autograd.grad(out.sum(), features)[0].cpu(), torch.zeros(4, 3))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ constexpr int kMaxThreads = 256;
 constexpr int kLeastBlocks = 3;
 constexpr int kRowsInFlight = 8;
 constexpr int kPartialsInFlight = 4;
-constexpr int kSpreadRows = 8;  // for each thread
+constexpr int kSpreadRows = 4;  // for each thread
 
 // Wide rows are cut into equal strips of up to a warp's packs. Consecutive blocks take a row's strips.
 struct Strips {
@@ -161,43 +161,41 @@ void pool(const ActivePoolingArgs& args, const Launch& launch) {
         args, strips);
 }
 
-// Neighbouring rows mostly share a group, so a thread keeps the last group's values.
-template <typename T, int N>
-__global__ void __launch_bounds__(kMaxThreads) spread_rows(SpreadGroupsArgs args, Strips strips) {
+// A row without a group reads group 0, so that here too no branch comes between the loads.
+template <typename T, int N, bool kMax>
+__global__ void __launch_bounds__(kMaxThreads, kLeastBlocks)
+    spread_rows(SpreadGroupsArgs args, Strips strips) {
   if (strips.pack() >= strips.packs) return;
   const int channel = strips.pack() * N;
   const int64_t first = strips.block() * kSpreadRows * blockDim.y + threadIdx.y;
   int32_t owners[kSpreadRows];
 #pragma unroll
+  for (int i = 0; i < kSpreadRows; ++i)
+    owners[i] = args.groups.owners[min(first + i * blockDim.y, args.rows - 1)];
+  Pack<T, N> pooled[kSpreadRows];
+  Pack<int32_t, N> winners[kSpreadRows];
+  int sizes[kSpreadRows];
+#pragma unroll
   for (int i = 0; i < kSpreadRows; ++i) {
-    const int64_t row = first + i * blockDim.y;
-    owners[i] = row < args.rows ? args.groups.owners[row] : -1;
+    const int64_t group = is_group(args.groups, owners[i]) ? owners[i] : 0,
+                  at = group * args.channels + channel;
+    pooled[i] = Pack<T, N>::load(static_cast<const T*>(args.pooled) + at);
+    if (kMax) winners[i] = Pack<int32_t, N>::load(args.winners + at);
+    sizes[i] = !kMax && args.mode == PoolingMode::mean ? size_of_group(args.groups, group) : 1;
   }
-  int32_t held = -1;
-  float values[N] = {};
-  Pack<int32_t, N> winners{};
 #pragma unroll
   for (int i = 0; i < kSpreadRows; ++i) {
     const int64_t row = first + i * blockDim.y;
-    if (row >= args.rows) return;
     const bool owned = is_group(args.groups, owners[i]);
-    if (owned && owners[i] != held) {
-      held = owners[i];
-      const int64_t at = int64_t{held} * args.channels + channel;
-      const auto pooled = Pack<T, N>::load(static_cast<const T*>(args.pooled) + at);
-      if (args.mode == PoolingMode::max) winners = Pack<int32_t, N>::load(args.winners + at);
-      const float scale =
-          args.mode == PoolingMode::mean ? fast_reciprocal(size_of_group(args.groups, held)) : 1;
-#pragma unroll
-      for (int j = 0; j < N; ++j) values[j] = pooled[j] * scale;
-    }
+    const float scale = kMax ? 1 : fast_reciprocal(sizes[i]);
     float results[N];
 #pragma unroll
     for (int j = 0; j < N; ++j) {
-      const bool loses = args.mode == PoolingMode::max && winners.values[j] != static_cast<int32_t>(row);
-      results[j] = owned && !loses ? values[j] : 0;
+      results[j] =
+          owned && (!kMax || winners[i].values[j] == static_cast<int32_t>(row)) ? pooled[i][j] * scale : 0;
     }
-    Pack<T, N>::of(results).store(static_cast<T*>(args.out) + row * args.channels + channel);
+    if (row < args.rows)
+      Pack<T, N>::of(results).store(static_cast<T*>(args.out) + row * args.channels + channel);
   }
 }
 
@@ -223,8 +221,10 @@ void spread_groups(const SpreadGroupsArgs& args, const Launch& launch) {
   with_packs(args.dtype, args.channels, aligned_to_16(args.pooled, args.out), [&](auto zero, auto width) {
     const Strips strips(args.channels / width);
     const int lanes = strips.lanes(kMaxThreads, kMaxThreads);
-    start(spread_rows<decltype(zero), width>, strips.grid(ceil_div(args.rows, lanes * kSpreadRows), lanes),
-          launch, args, strips);
+    using T = decltype(zero);
+    const auto kernel =
+        args.mode == PoolingMode::max ? spread_rows<T, width, true> : spread_rows<T, width, false>;
+    start(kernel, strips.grid(ceil_div(args.rows, lanes * kSpreadRows), lanes), launch, args, strips);
   });
 }
 

@@ -33,7 +33,7 @@ struct ActivePoolingArgs {
 };
 void active_pooling(const ActivePoolingArgs& args, const Launch& launch);
 
-// The gradient of pooling. With `sum`, each row simply gets its group's values.
+// The gradient of pooling. With `sum`, each row simply gets its group's values. There is at least one group.
 struct SpreadGroupsArgs {
   const void* pooled;  // [groups, channels]
   DType dtype;

@@ -38,7 +38,7 @@ def pool(features: Tensor, groups: Groups, mode: str) -> tuple[Tensor, Tensor | 
 
 def spread(pooled: Tensor, groups: Groups, mode: str, winners: Tensor | None) -> Tensor:
     """The gradient of `pool`. With sum, each row simply gets its group's values."""
-    if not serves(pooled):
+    if not serves(pooled) or not len(pooled):
         return _portable_spread(pooled, groups, mode, winners)
     pooled = pooled.contiguous()
     rows, channels = groups.owners.shape[0], pooled.shape[1]
