@@ -2,18 +2,16 @@
 
     python benchmarks/operators.py [--device cpu] [--only "focal loss"]
 
-It prints a table, and writes benchmarks/results/operators-DEVICE.json.
+It prints a table. A whole run also writes benchmarks/results/operators-DEVICE.json.
 """
 
 import argparse
-import json
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
+import timing
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,6 +19,7 @@ from torch import Tensor
 import sparsepool as sp
 
 CHANNELS = 96
+ROWS = {"cuda": 1_000_000, "cpu": 125_000}
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -32,7 +31,7 @@ class Case(NamedTuple):
 
 
 def pooling(rows: int, samples: int, mode: str, dtype: torch.dtype) -> Case:
-    x = torch.randn(rows, CHANNELS, dtype=dtype)
+    x = torch.randn(rows, CHANNELS).to(dtype)
     size = -(-rows // samples)
     batch = torch.arange(rows) // size
     sites = sp.SparseTensor(x, torch.stack([batch, torch.arange(rows)], dim=1))
@@ -48,7 +47,7 @@ def pooling(rows: int, samples: int, mode: str, dtype: torch.dtype) -> Case:
 
 
 def response_norm(rows: int, layout: str, dtype: torch.dtype) -> Case:
-    x = torch.randn(rows, CHANNELS, dtype=dtype)
+    x = torch.randn(rows, CHANNELS).to(dtype)
     if layout != "rows":
         x = x.view(-1, 125, 125, CHANNELS).movedim(-1, 1)
         x = x.contiguous() if layout == "NCHW" else x
@@ -60,7 +59,7 @@ def response_norm(rows: int, layout: str, dtype: torch.dtype) -> Case:
 
 
 def batch_norm(rows: int, dtype: torch.dtype) -> Case:
-    x = torch.randn(rows, CHANNELS, dtype=dtype)
+    x = torch.randn(rows, CHANNELS).to(dtype)
     sites = sp.SparseTensor(x, F.pad(torch.arange(rows)[:, None], (1, 0)))
     ours = sp.nn.Sequential(sp.nn.SyncBatchNorm(CHANNELS), torch.nn.ReLU())
     plain = torch.nn.Sequential(torch.nn.BatchNorm1d(CHANNELS), torch.nn.ReLU())
@@ -75,7 +74,7 @@ def softmax_loss(rows: int, classes: int, dtype: torch.dtype) -> Case:
         return (0.25 * (1 - torch.exp(-entropy)) ** 2 * entropy).mean()
 
     ours = partial(sp.functional.softmax_focal_loss, target=target, check=False)
-    return Case(torch.randn(rows, classes, dtype=dtype), ours, plain, 3)
+    return Case(torch.randn(rows, classes).to(dtype), ours, plain, 3)
 
 
 def sigmoid_loss(rows: int, classes: int, dtype: torch.dtype) -> Case:
@@ -87,7 +86,7 @@ def sigmoid_loss(rows: int, classes: int, dtype: torch.dtype) -> Case:
         return ((0.75 - 0.5 * targets) * miss**2 * entropy).mean()
 
     ours = partial(sp.functional.sigmoid_focal_loss, targets=targets, reduction="mean")
-    return Case(torch.randn(rows, classes, dtype=dtype), ours, plain, 5)
+    return Case(torch.randn(rows, classes).to(dtype), ours, plain, 5)
 
 
 def attention_mask(batch: int, mode: str, dtype: torch.dtype) -> Case:
@@ -99,14 +98,15 @@ def attention_mask(batch: int, mode: str, dtype: torch.dtype) -> Case:
         collected = x.flatten(2).gather(1, cells.expand(batch, -1, -1))
         return (collected if mode == "collect" else collected.mT.contiguous()).unflatten(2, (side, side))
 
-    x = torch.randn(batch, mask**2, side, side, dtype=dtype)
+    x = torch.randn(batch, mask**2, side, side).to(dtype)
     return Case(x, sp.nn.PSAMask(mode, mask), plain, 1 + 3 * side**2 / mask**2)
 
 
 def cases(rows: int) -> Iterator[tuple[str, Callable[[torch.dtype], Case]]]:
     yield "active pooling, mean, 12 samples", partial(pooling, rows, 12, "mean")
     yield "active pooling, max, 12 samples", partial(pooling, rows, 12, "max")
-    yield "active pooling, mean, one sample of 10x the rows", partial(pooling, 10 * rows, 1, "mean")
+    if rows == ROWS["cuda"]:
+        yield "active pooling, mean, one sample of 10x the rows", partial(pooling, 10 * rows, 1, "mean")
     yield "active pooling, mean, samples of 10 rows", partial(pooling, rows, rows // 10, "mean")
     for layout in "rows", "NCHW", "NHWC":
         yield f"LRN, {layout}", partial(response_norm, rows, layout)
@@ -131,9 +131,7 @@ class Clock:
 
     def _once(self, work: Callable[[], object]) -> float:
         if not self.source.is_cuda:
-            began = time.perf_counter()
-            work()
-            return 1000 * (time.perf_counter() - began)
+            return timing.milliseconds(work, "cpu")
         # The copies empty the GPU's cache, and keep it busy while the host queues the work.
         for _ in range(3):
             self.copy.copy_(self.source)
@@ -150,7 +148,7 @@ def measure(case: Case, clock: Clock) -> dict[str, float]:
     result, plain_result = case.ours(x).detach(), case.plain(x).detach()
     if x.dtype == torch.float32:
         torch.testing.assert_close(result, plain_result, rtol=1e-4, atol=1e-4)
-    grad = torch.randn_like(result)
+    grad = torch.randn_like(result, dtype=torch.float32).to(result.dtype)
 
     def both_ways(function: Callable[[Tensor], Tensor], grad: Tensor) -> Callable[[], object]:
         return lambda: torch.autograd.grad(function(x), x, grad)
@@ -164,42 +162,25 @@ def measure(case: Case, clock: Clock) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
-    )
+    parser.add_argument("--device", choices=ROWS, default=timing.default_device())
     parser.add_argument("--only", default="", help="run the cases whose name has this text")
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
-    parser.add_argument("--out", type=Path, help="where to write; a partial run writes nothing without it")
     arguments = parser.parse_args()
     torch.set_default_device(arguments.device)
     torch.manual_seed(0)
-    on_gpu = arguments.device == "cuda"
-    rows, clock, results = 1_000_000 if on_gpu else 125_000, Clock(), []
-    hardware = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
-    print(
-        f"{hardware}, {rows} rows, copy at {clock.bytes_per_ms / 1e6:.0f} GB/s. Times in ms, and in floors."
-    )
+    rows, clock, results = ROWS[arguments.device], Clock(), []
+    print(f"{rows} rows, copy at {clock.bytes_per_ms / 1e6:.0f} GB/s. Times in ms, and in floors.")
     for name, make in cases(rows):
-        for dtype in arguments.dtypes if arguments.only in name else ():
+        for dtype in DTYPES if arguments.only in name else ():
             times = measure(make(DTYPES[dtype]), clock)
             ours, plain, floor = times.values()
             print(
                 f"{name:49} {dtype:9} ours {ours:8.3f} {ours / floor:5.2f}x"
                 f"   torch {plain:8.3f} {plain / floor:6.2f}x"
             )
-            results.append({"case": name, "dtype": dtype} | {key: round(ms, 4) for key, ms in times.items()})
-    whole = not arguments.only and arguments.dtypes == list(DTYPES)
-    if out := arguments.out or (
-        whole and Path(__file__).parent / "results" / f"operators-{arguments.device}.json"
-    ):
-        setting = {"hardware": hardware, "torch": torch.__version__, "rows": rows}
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(
-            json.dumps(
-                setting | {"copy_gb_per_s": round(clock.bytes_per_ms / 1e6), "results": results}, indent=1
-            )
-            + "\n"
-        )
+            rounded = {key: round(ms, 4) for key, ms in times.items()}
+            results.append({"case": name, "dtype": dtype, "rows": rows, **rounded})
+    if not arguments.only:
+        timing.save("operators", arguments.device, results)
 
 
 if __name__ == "__main__":
