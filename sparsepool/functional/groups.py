@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from sparsepool.functional.graph import graph_is_retained
+from sparsepool.functional.graph import differentiable_once, direct_apply, graph_is_retained
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import depthwise as kernels
 from sparsepool.kernels.batch_norm import widened
@@ -25,7 +24,7 @@ class _Depthwise(torch.autograd.Function):
         return kernels.depthwise(x, weight, bias, *plan)
 
     @staticmethod
-    @once_differentiable
+    @differentiable_once
     def backward(ctx: Any, grad: Tensor) -> tuple:
         x, weight = ctx.saved_tensors
         links, transposed = ctx.plan
@@ -41,11 +40,14 @@ class _Depthwise(torch.autograd.Function):
         )
 
 
+_apply_depthwise = direct_apply(_Depthwise)
+
+
 def depthwise(features: Tensor, weight: Tensor, bias: Tensor | None, route: Route) -> Tensor:
     """The convolution whose groups have one input channel each, and any number of outputs."""
     if (outputs := weight.shape[0] // features.shape[1]) > 1:
         features = features[:, :, None].expand(-1, -1, outputs).flatten(1)
-    return _Depthwise.apply(features.contiguous(), weight, bias, (route.links, route.transposed))
+    return _apply_depthwise(features.contiguous(), weight, bias, (route.links, route.transposed))
 
 
 def bundles(

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sparsepool.functional.checks import check_device, check_floats
+from sparsepool.functional.graph import differentiable_once
 from sparsepool.kernels.batch_norm import widened
 from sparsepool.kernels.eager import eager
 from sparsepool.rules.arrays import as_integers, as_tensor
@@ -106,7 +106,7 @@ class _Blend(torch.autograd.Function):
         return _weighted_sums(values.detach(), weights.detach(), sources, targets, count)
 
     @staticmethod
-    @once_differentiable
+    @differentiable_once
     def backward(ctx: Any, grad: Tensor) -> tuple:
         values, weights, sources, targets = ctx.saved_tensors
         values_grad = weights_grad = None

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sparsepool.functional import routes
 from sparsepool.functional.checks import check_floats
-from sparsepool.functional.graph import graph_is_retained
+from sparsepool.functional.graph import differentiable_once, direct_apply, graph_is_retained
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import pooling as kernels
 from sparsepool.kernels.eager import eager
@@ -26,7 +25,7 @@ class _Pool(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @differentiable_once
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (record,) = ctx.saved_tensors
         links, transposed, mode = ctx.plan
@@ -35,11 +34,14 @@ class _Pool(torch.autograd.Function):
         return kernels.gradient(grad, links.table(not transposed), mode, record), None
 
 
+_apply_pool = direct_apply(_Pool)
+
+
 def pool(features: Tensor, route: Route, mode: str) -> SparseTensor:
     """The "sum", "mean" or "max" of each output site's neighbours."""
     links, transposed, sites, steps = route
     if features.requires_grad and torch.is_grad_enabled():
-        out = _Pool.apply(features, (links, transposed, mode))
+        out = _apply_pool(features, (links, transposed, mode))
     else:
         out = kernels.pool(features, links.table(transposed), mode, for_backward=False)[0]
     return on_sites(out, sites, steps)
