@@ -5,6 +5,7 @@ import math
 import sys
 import time
 from collections.abc import Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,8 +26,9 @@ from .labelling import Inference
 from .planning import Plan
 from .processes import Process, progress
 from .recipe import Recipe
-from .scans import Batch
+from .scans import CHANNELS, Batch, Scan
 from .scores import score
+from .segmenter import Segmenter
 
 _WARM_UP = 0.05  # share of the steps
 _AUGMENT = 2  # a stream of random numbers apart from those in `batches`
@@ -44,9 +46,7 @@ class Trainer:
     def __init__(self, plan: Plan, run: Path, process: Process, resumed: dict[str, Any] | None) -> None:
         self.plan, self.run, self.process = plan, run, process
         self.model = plan.model.to(process.device)
-        self.network: torch.nn.Module = self.model
-        if process.world > 1:
-            self.network = DistributedDataParallel(SyncBatchNorm.convert(self.model), broadcast_buffers=False)
+        self.network = _distributed(self.model, process) if process.world > 1 else self.model
         self.class_weights = torch.tensor(plan.class_weights, dtype=torch.float32, device=process.device)
         self.optimizer = _optimizer(self.model, plan.recipe)
         self.scaler = torch.amp.GradScaler(process.device.type, enabled=process.dtype == torch.float16)
@@ -155,6 +155,18 @@ class Trainer:
             "validations": self.validations,
         }
         runs.save(self.run, self.model, state)
+
+
+def _distributed(model: Segmenter, process: Process) -> DistributedDataParallel:
+    network = DistributedDataParallel(SyncBatchNorm.convert(model))
+    # After its first pass it regroups the gradients, which changes the order of their sums. With that pass
+    # spent on a single point, the first step after a resumption adds like any other.
+    inputs = {name: np.zeros((1, width), np.float32) for name, width in CHANNELS.items()}
+    point = Batch.of([Scan(np.zeros((1, 3), np.float32), inputs, None)], model.description.inputs)
+    state = deepcopy(model.state_dict())
+    network(point.to(process.device), process.dtype).sum().backward()
+    model.load_state_dict(state)
+    return network
 
 
 def _optimizer(model: torch.nn.Module, recipe: Recipe) -> torch.optim.Optimizer:

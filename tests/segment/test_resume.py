@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from rooms import QUICK, room, run, same_weights, spawn, splits, write_rooms
+from rooms import QUICK, output, room, run, same_weights, spawn, splits, write_rooms
 
 from sparsepool.segment import runs
 from sparsepool.segment.labelling import Inference, label
@@ -26,6 +26,21 @@ def save(content, file, whole=torch.save):
 torch.save = save
 main()
 """
+# A whole run that sets aside its checkpoint of step 1, and then a run that resumes from there.
+KEEPING = """
+import sys
+from sparsepool.segment import cli, commands, processes, runs
+
+def save(run, model, training, save=runs.save):
+    save(run, model, training)
+    if len(training["losses"]) == 1:
+        save(run.with_name("broken"), model, training)
+
+runs.save = save
+with processes.joined("cpu", None) as process:
+    for name in ("whole", "broken"):
+        commands.train(cli._parser().parse_args([*sys.argv[2:], "--out", f"{sys.argv[1]}/{name}"]), process)
+"""
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -40,6 +55,16 @@ def test_killed_run_resumes_to_the_same_weights(tmp_path, device):
     run(*command, "--out", broken, "--workers", 2, "--cache", 0)
     assert same_weights(whole, broken)
     assert {path.name for path in broken.iterdir()} == set(runs.FILES)
+
+
+def test_three_processes_resume_to_the_same_weights(tmp_path):
+    """From three on, the order in which they add their gradients shows in the result."""
+    script = tmp_path / "both.py"
+    script.write_text(KEEPING)
+    command = ["train", write_rooms(tmp_path / "data"), *QUICK, "--batch-size", 3, "--steps", 3]
+    output(script, tmp_path, *command, "--device", "cpu", "--save-every", 0, "--resume", processes=3)
+    assert (tmp_path / "broken" / runs.METRICS).exists()
+    assert same_weights(tmp_path / "whole", tmp_path / "broken")
 
 
 def test_run_that_lost_only_its_reports_writes_them_again(tmp_path):
