@@ -4,6 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 GPUS := 8.0 8.6 8.9 9.0 10.0 12.0
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1
+NOT_OF_KERNELS := data segment test_demos.py test_docs.py test_install.py
 
 # The CUDA kernels take minutes to build, and are no use without a driver.
 ifeq ($(shell command -v nvidia-smi),)
@@ -37,7 +38,7 @@ sanitize: .venv/installed
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	$(BIN)/pytest -o pythonpath="build/sanitize . tests" --capture=sys \
-	-m "not gpu" -k "not portable" --ignore tests/test_install.py $(TESTS)
+	-m "not gpu" -k "not portable" $(addprefix --ignore tests/,$(NOT_OF_KERNELS)) $(TESTS)
 
 kernels: .venv/installed
 	$(BIN)/python setup.py -q build_ext --inplace
