@@ -133,3 +133,13 @@ def test_the_ends_of_int32_are_not_neighbours(device):
 def test_bad_geometry_is_refused(arguments, error, message):
     with pytest.raises(error, match=message):
         sp.rules.convolution(random_coords(5, (4, 4, 4)), **arguments)
+
+
+@pytest.mark.gpu
+def test_the_gpu_sorts_as_the_cpu_does_with_many_items_a_thread():
+    coords = random_coords(1_500_000, (300, 300, 40), batch_size=2)
+    coords[:, 1:] = coords[:, 1:] * torch.tensor([1, 1, 9_000]) - 77
+    for build in lambda c: sp.rules.submanifold(c, (3, 3, 1)), lambda c: sp.rules.convolution(c, 2, 2):
+        ours, twin = build(coords.cuda()), build(coords)
+        assert torch.equal(ours.out_coords.cpu(), twin.out_coords)
+        assert torch.equal(ours.neighbors.cpu(), twin.neighbors)

@@ -121,11 +121,12 @@ class Window {
   // Cell j along an axis is (coordinate * factor + shift + j * dilation) / divisor, if that is whole.
   struct Axis {
     int64_t factor, shift, span;
-    int divisor, size;
+    int divisor, dilation, size;
     uint32_t whole_step, part_step;
 
-    HOST_DEVICE Place first(int32_t coordinate) const { return divided(coordinate * factor + shift); }
-    HOST_DEVICE Place last(int32_t coordinate) const { return divided(coordinate * factor + shift + span); }
+    HOST_DEVICE int64_t origin(int32_t coordinate) const { return coordinate * factor + shift; }
+    HOST_DEVICE Place first(int32_t coordinate) const { return divided(origin(coordinate)); }
+    HOST_DEVICE Place last(int32_t coordinate) const { return divided(origin(coordinate) + span); }
     HOST_DEVICE Place next(Place place) const {
       const bool carry = place.part + part_step >= static_cast<uint32_t>(divisor);
       return {place.whole + (whole_step + carry), place.part + part_step - (carry ? divisor : 0)};
@@ -143,8 +144,8 @@ class Window {
       const int64_t size = geometry.size[i], stride = geometry.stride[i];
       const int64_t padding = geometry.padding[i], dilation = geometry.dilation[i],
                     span = (size - 1) * dilation;
-      axes_[i] = from_fine ? Axis{1, padding - span, span, int(stride), int(size)}
-                           : Axis{stride, -padding, span, 1, int(size)};
+      axes_[i] = from_fine ? Axis{1, padding - span, span, int(stride), int(dilation), int(size)}
+                           : Axis{stride, -padding, span, 1, int(dilation), int(size)};
       axes_[i].whole_step = dilation / axes_[i].divisor;
       axes_[i].part_step = dilation % axes_[i].divisor;
     }
@@ -155,9 +156,6 @@ class Window {
   // The cells are visited in ascending order. From a fine site, that is the reverse order of the offsets.
   HOST_DEVICE int first_offset() const { return from_fine_ ? offsets_ - 1 : 0; }
   HOST_DEVICE int direction() const { return from_fine_ ? -1 : 1; }
-  HOST_DEVICE bool ends_word(int offset) const {
-    return (offset & 31) == (from_fine_ ? 0 : 31) || offset == offsets_ - 1 - first_offset();
-  }
 
   // Calls visit(offset, meets, cell) for every offset. `meets` is false where the stride steps over the site,
   // or the cell is beyond int32.

@@ -190,7 +190,7 @@ void list_pairs(const ListPairsArgs& args, const Launch& launch) {
   const Search& search = args.search;
   const int offsets = offsets_of(search.geometry);
   const std::unique_ptr<int32_t[]> table(new int32_t[offsets * search.pitch]);
-  find_neighbors({table.get(), nullptr, search}, launch);
+  find_neighbors({table.get(), search}, launch);
   int64_t count = args.starts[0] = 0;
   for (int offset = 0; offset < offsets; ++offset) {
     const int32_t* neighbors = &table[offset * search.pitch];

@@ -9,10 +9,12 @@
 namespace sparsepool {
 namespace {
 
-constexpr int kThreads = 256, kResident = 4, kEight = 8, kBlockChannels = 32 * kEight;
+constexpr int kThreads = 256, kEight = 8, kBlockChannels = 32 * kEight;
+constexpr int kResident = 4, kResidentBackward = 2;  // blocks on a multiprocessor
 
 // A block's threads lie along the channels (x) and the rows (y). Wide rows take several blocks (grid y).
-Grid grid_over(int64_t rows, int channels, int most_blocks) {
+Grid grid_over(int64_t rows, int channels, int resident, const Launch& launch) {
+  const int most_blocks = std::min(kMaxPartials, resident * gpu_of(launch).multiprocessors);
   const int columns = ceil_div(channels, kBlockChannels),
             across = ceil_div(ceil_div(channels, kEight), columns);
   const int down = kThreads / across;
@@ -176,9 +178,18 @@ __device__ float inverse_deviation(const Norm& norm, int channels, int channel) 
   return 1 / sqrtf((norm.moments ? norm.moments[2 * channels + channel] : read(norm.running_var, channel)) +
                    norm.eps);
 }
-__device__ float scale_of(const Norm& norm, int channels, int channel) {
-  return inverse_deviation(norm, channels, channel) * (norm.weight ? read(norm.weight, channel) : 1);
-}
+
+// What the norm does to one channel. Backward must get the very bits that forward did, to redo the ReLU.
+struct Line {
+  float mean, scale, bias;
+
+  __device__ static Line of(const Norm& norm, int channels, int channel) {
+    const float scale =
+        inverse_deviation(norm, channels, channel) * (norm.weight ? read(norm.weight, channel) : 1);
+    return {mean_of(norm, channels, channel), scale, norm.bias ? read(norm.bias, channel) : 0};
+  }
+  __device__ float operator()(float x) const { return fmaf(x - mean, scale, bias); }
+};
 
 // For one whole block.
 __device__ void track_statistics(const BatchNormArgs& args) {
@@ -204,14 +215,8 @@ __global__ void __launch_bounds__(kThreads, kResident) normalize(const __grid_co
   await_predecessor();
   if (args.batches_tracked && blockIdx.x == gridDim.x - 1 && blockIdx.y == 0) track_statistics(args);
   const S strip(args.channels);
-  const Norm& norm = args.norm;
-  struct Line {
-    float mean, scale, bias;
-  };
-  const auto line = strip.coefficients([&](int channel) {
-    return Line{mean_of(norm, args.channels, channel), scale_of(norm, args.channels, channel),
-                norm.bias ? read(norm.bias, channel) : 0};
-  });
+  const auto line =
+      strip.coefficients([&](int channel) { return Line::of(args.norm, args.channels, channel); });
   struct Row {
     typename S::Values x, residual;
   };
@@ -226,8 +231,7 @@ __global__ void __launch_bounds__(kThreads, kResident) normalize(const __grid_co
         float out[kEight];
         uint32_t passed = 0;
         for (int i = 0; i < kEight; ++i) {
-          out[i] = max_or_nan(
-              (in.x[i] - line.of[i].mean) * line.of[i].scale + line.of[i].bias + in.residual[i], least);
+          out[i] = max_or_nan(line.of[i](in.x[i]) + in.residual[i], least);
           passed |= (out[i] != 0) << i;
         }
         strip.store(args.out, row, out);
@@ -235,34 +239,42 @@ __global__ void __launch_bounds__(kThreads, kResident) normalize(const __grid_co
       });
 }
 
-template <typename S>
-struct BackwardRow {
-  typename S::Values grad, x;
-  uint32_t passed;
+// Calls use(row, grad, x) for a thread's rows, where `grad` has been through the ReLU.
+template <typename S, typename Lines, typename Use>
+__device__ void for_each_gradient(const S& strip, const NormBackward& from, const Lines& line, bool backwards,
+                                  Use use) {
+  struct Row {
+    typename S::Values grad, x;
+    uint32_t passed;
+  };
+  strip.template for_each_row<8 / sizeof(typename S::T)>(
+      from.rows, backwards,
+      [&](int64_t row) {
+        return Row{strip.load(from.grad, row, from.grad_pitch), strip.load(from.features, row),
+                   from.passed ? from.passed[strip.byte_of_bits(row)] : 0xffu};
+      },
+      [&](int64_t row, const Row& in) {
+        float grad[kEight];
+        for (int i = 0; i < kEight; ++i) {
+          const bool stopped = from.redo_relu ? line.of[i](in.x[i]) <= 0 : !(in.passed >> i & 1);
+          grad[i] = stopped ? 0.f : in.grad[i];
+        }
+        use(row, grad, in.x);
+      });
+}
 
-  __device__ static BackwardRow load(const S& strip, const NormBackward& from, int64_t row) {
-    return {strip.load(from.grad, row, from.grad_pitch), strip.load(from.features, row),
-            from.passed ? from.passed[strip.byte_of_bits(row)] : 0xffu};
-  }
-  __device__ float through_relu(int i) const { return passed >> i & 1 ? grad[i] : 0.f; }
-};
-
 template <typename S>
-__global__ void __launch_bounds__(kThreads, kResident)
+__global__ void __launch_bounds__(kThreads, kResidentBackward)
     sum_gradients(const __grid_constant__ BatchNormSumsArgs args, float* partials) {
   await_predecessor();
   const NormBackward& from = args.from;
   const S strip(from.channels);
-  const auto mean =
-      strip.coefficients([&](int channel) { return mean_of(from.norm, from.channels, channel); });
+  const auto line =
+      strip.coefficients([&](int channel) { return Line::of(from.norm, from.channels, channel); });
   float sums[2][kEight] = {};
-  strip.template for_each_row<4 / sizeof(typename S::T)>(
-      from.rows, false, [&](int64_t row) { return BackwardRow<S>::load(strip, from, row); },
-      [&](int64_t, const BackwardRow<S>& in) {
-        for (int i = 0; i < kEight; ++i) {
-          sums[0][i] += in.through_relu(i), sums[1][i] += in.through_relu(i) * (in.x[i] - mean.of[i]);
-        }
-      });
+  for_each_gradient(strip, from, line, false, [&](int64_t, const auto& grad, const auto& x) {
+    for (int i = 0; i < kEight; ++i) sums[0][i] += grad[i], sums[1][i] += grad[i] * (x[i] - line.of[i].mean);
+  });
   strip.store_partial(partials, sums);
 }
 
@@ -280,41 +292,31 @@ __global__ void finish_sums(const __grid_constant__ BatchNormSumsArgs args, cons
 }
 
 template <typename S>
-__global__ void __launch_bounds__(kThreads, kResident - 1)
+__global__ void __launch_bounds__(kThreads, kResidentBackward)
     differentiate(const __grid_constant__ BatchNormGradArgs args) {
   await_predecessor();
   const NormBackward& from = args.from;
   const Norm& norm = from.norm;
   const int channels = from.channels;
   const S strip(channels);
-  struct Line {
-    float mean, scale, mean_grad, slope;
+  struct Slope : Line {
+    float mean_grad, slope;  // what the gradient loses through the moments
   };
   const auto line = strip.coefficients([&](int channel) {
-    Line line{mean_of(norm, channels, channel), scale_of(norm, channels, channel), 0, 0};
-    if (norm.moments) {
-      line.mean_grad = args.sums[channel] / norm.moments[0];
-      line.slope =
-          args.sums[channels + channel] / norm.moments[0] * inverse_deviation(norm, channels, channel);
-    }
-    return line;
+    const Line line = Line::of(norm, channels, channel);
+    if (!norm.moments) return Slope{line, 0, 0};
+    const float count = norm.moments[0], factor = inverse_deviation(norm, channels, channel);
+    return Slope{line, args.sums[channel] / count, args.sums[channels + channel] / count * factor};
   });
-  strip.template for_each_row<4 / sizeof(typename S::T)>(
-      from.rows, true, [&](int64_t row) { return BackwardRow<S>::load(strip, from, row); },
-      [&](int64_t row, const BackwardRow<S>& in) {
-        float grad[kEight], out[kEight];
-        for (int i = 0; i < kEight; ++i) {
-          const Line& own = line.of[i];
-          grad[i] = in.through_relu(i);
-          out[i] = (grad[i] - own.mean_grad - (in.x[i] - own.mean) * own.slope) * own.scale;
-        }
-        strip.store(args.features_grad, row, out);
-        if (args.residual_grad) strip.store(args.residual_grad, row, grad);
-      });
-}
-
-Grid reduction_grid(int64_t rows, int channels, const Launch& launch) {
-  return grid_over(rows, channels, std::min(kMaxPartials, kResident * gpu_of(launch).multiprocessors));
+  for_each_gradient(strip, from, line, true, [&](int64_t row, const auto& grad, const auto& x) {
+    float out[kEight];
+    for (int i = 0; i < kEight; ++i) {
+      const Slope& own = line.of[i];
+      out[i] = (grad[i] - own.mean_grad - (x[i] - own.mean) * own.slope) * own.scale;
+    }
+    strip.store(args.features_grad, row, out);
+    if (args.residual_grad) strip.store(args.residual_grad, row, grad);
+  });
 }
 
 bool is_whole(const NormBackward& from) {
@@ -325,7 +327,7 @@ bool is_whole(const NormBackward& from) {
 }  // namespace
 
 void batch_moments(const BatchMomentsArgs& args, const Launch& launch) {
-  const Grid grid = reduction_grid(args.rows, args.channels, launch);
+  const Grid grid = grid_over(args.rows, args.channels, kResident, launch);
   float* partials = launch.scratch<float>(int64_t{2} * grid.blocks.x * args.channels);
   with_strip(args.dtype, args.channels % kEight == 0 && aligned_to_16(args.features),
              [&](auto strip) { start(sum_moments<STRIP(strip)>, grid, launch, args, partials); });
@@ -334,14 +336,13 @@ void batch_moments(const BatchMomentsArgs& args, const Launch& launch) {
 
 void batch_norm(const BatchNormArgs& args, const Launch& launch) {
   // A rank without rows still tracks the statistics.
-  const Grid grid =
-      grid_over(std::max<int64_t>(args.rows, 1), args.channels, kResident * gpu_of(launch).multiprocessors);
+  const Grid grid = grid_over(std::max<int64_t>(args.rows, 1), args.channels, kResident, launch);
   with_strip(args.dtype, args.channels % kEight == 0 && aligned_to_16(args.features, args.residual),
              [&](auto strip) { start(normalize<STRIP(strip)>, grid, launch, args); });
 }
 
 void batch_norm_sums(const BatchNormSumsArgs& args, const Launch& launch) {
-  const Grid grid = reduction_grid(args.from.rows, args.from.channels, launch);
+  const Grid grid = grid_over(args.from.rows, args.from.channels, kResidentBackward, launch);
   float* partials = launch.scratch<float>(int64_t{2} * grid.blocks.x * args.from.channels);
   with_strip(args.from.dtype, is_whole(args.from),
              [&](auto strip) { start(sum_gradients<STRIP(strip)>, grid, launch, args, partials); });
@@ -349,8 +350,7 @@ void batch_norm_sums(const BatchNormSumsArgs& args, const Launch& launch) {
 }
 
 void batch_norm_grad(const BatchNormGradArgs& args, const Launch& launch) {
-  const Grid grid =
-      grid_over(args.from.rows, args.from.channels, (kResident - 1) * gpu_of(launch).multiprocessors);
+  const Grid grid = grid_over(args.from.rows, args.from.channels, kResidentBackward, launch);
   with_strip(args.from.dtype, is_whole(args.from),
              [&](auto strip) { start(differentiate<STRIP(strip)>, grid, launch, args); });
 }

@@ -58,7 +58,8 @@ struct NormBackward {
   int64_t rows;
   int channels;
   Norm norm;
-  const uint8_t* passed;  // null without a ReLU
+  const uint8_t* passed;  // null without a ReLU, or with `redo_relu`
+  bool redo_relu;         // CUDA: there was a ReLU and no residual, so the features tell what passed
 };
 
 struct BatchNormSumsArgs {

@@ -42,6 +42,8 @@ struct Pairs {
   const int64_t* starts;   // [offsets + 1]: where each list begins
   int64_t rows;            // no list is longer
   int offsets;
+  bool mirrored;  // CUDA: the lists stop after the centre. The later ones are the earlier with their sides
+                  // swapped.
 };
 
 // A stable sort that also reports what there is to check. Sites whose box breaks its limit come out in a
@@ -82,7 +84,6 @@ struct Search {
 // Fills a table whose slots are the output sites in sorted order.
 struct FindNeighborsArgs {
   int32_t* neighbors;  // [offsets, pitch]
-  uint32_t* masks;  // CUDA, optional. [ceil(offsets / 32), pitch]: a bit for each neighbour that a slot has
   Search search;
 };
 void find_neighbors(const FindNeighborsArgs& args, const Launch& launch);
@@ -92,6 +93,7 @@ struct ListPairsArgs {
   int32_t* outputs;  // [capacity]
   int64_t* starts;   // [offsets + 1]
   int64_t capacity;  // what distinct sites can need; repeated ones may overrun it, and lose pairs
+  int offsets;       // CUDA: it may stop after the centre
   Search search;
 };
 void list_pairs(const ListPairsArgs& args, const Launch& launch);

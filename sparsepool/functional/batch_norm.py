@@ -111,13 +111,15 @@ def _joined_sums(group: Any, row_weight: Tensor | None, sums: Tensor) -> Tensor:
     return sums if row_weight is None else sums * row_weight
 
 
-def norm_backward(grad: Tensor, saved: Sequence, settings: Settings, for_residual: bool) -> kernels.Gradients:
+def norm_backward(
+    grad: Tensor, saved: Sequence, settings: Settings, relu: bool, for_residual: bool
+) -> kernels.Gradients:
     x, weight, bias, batch, passed, row_weight = saved
     mean, variance, eps, training, _, _, group, _ = settings
     join = functools.partial(_joined_sums, group, row_weight) if training and group is not None else None
     # In training the running statistics play no part.
     norm = (weight, bias, None, None, eps, batch) if training else (weight, bias, mean, variance, eps, None)
-    return kernels.gradients(grad, x, norm, passed, for_residual, join)
+    return kernels.gradients(grad, x, norm, relu, passed, for_residual, join)
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -127,13 +129,13 @@ class _BatchNorm(torch.autograd.Function):
     ) -> Tensor:
         out, saved = norm_forward(x, weight, bias, None, settings, relu)
         ctx.save_for_backward(*saved)
-        ctx.settings = settings
+        ctx.settings, ctx.relu = settings, relu
         return out
 
     @staticmethod
     @differentiable_once
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        return *norm_backward(grad, ctx.saved_tensors, ctx.settings, False)[:3], None, None
+        return *norm_backward(grad, ctx.saved_tensors, ctx.settings, ctx.relu, False)[:3], None, None
 
 
 def apply_norm(x: SparseTensor | Tensor, state: NormState, relu: bool = False) -> Any:

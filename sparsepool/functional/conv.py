@@ -50,11 +50,11 @@ class _Conv(torch.autograd.Function):
     @differentiable_once
     def backward(ctx: Any, grad: Tensor) -> tuple:
         x, weight, *for_norm = ctx.saved_tensors
-        links, transposed, settings, _ = ctx.plan
+        links, transposed, settings, relu = ctx.plan
         for_x, for_weight, for_bias, _, _, for_residual, _ = ctx.needs_input_grad
         norm_grads: list[Tensor | None] = [None, None, None]
         if settings is not None:
-            grad, *norm_grads = norm_backward(grad, for_norm, settings, for_residual)
+            grad, *norm_grads = norm_backward(grad, for_norm, settings, relu, for_residual)
         if not graph_is_retained():
             del ctx.plan, for_norm
             ctx.maybe_clear_saved_tensors()

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from sparsepool.kernels.streams import current_handle
 
 KERNEL_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
 INSTRUCTION_SETS = ("avx512", "avx2", "generic")
@@ -106,16 +108,12 @@ def serves(features: Tensor) -> bool:
     return features.dtype in KERNEL_DTYPES and serves_device(features)
 
 
-# The public torch.cuda.current_stream takes longer than a launch.
-current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", int)
-
-
 def run(kernel: str, *fields: Any) -> Any:
     """Call a kernel with the fields of its struct in csrc/interface. The first is a tensor on its device."""
     index = fields[0].get_device()
     if index < 0:
         return getattr(_load(cpu_backend(switches.cpu)), kernel)(-1, 0, torch.get_num_threads(), fields)
-    return getattr(_load("cuda"), kernel)(index, current_stream(index), 0, fields)
+    return getattr(_load("cuda"), kernel)(index, current_handle(index), 0, fields)
 
 
 def _gpu_path(index: int) -> str:

@@ -82,7 +82,7 @@ def normalize(
     batches_tracked: Tensor | None,
     momentum: float,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """`relu(norm(x) + residual)`, the moments that it used, and a record of what the ReLU let through.
+    """`relu(norm(x) + residual)`, the moments that it used, and what backward needs to know of the ReLU.
 
     `state` is a Norm without its moments. In training those are `batch`, or else those of `x`. Given
     `batches_tracked`, the running statistics move towards them.
@@ -97,7 +97,7 @@ def normalize(
     kernel, passed = "batch_norm", None
     if training and batch is None:
         kernel, batch = "whole_batch_norm", empty(x, (3, channels), (channels, 1), torch.float32)
-    if relu and for_backward:
+    if relu and for_backward and not (residual is None and x.is_cuda):
         passed = empty(x, (rows * ((channels + 7) // 8),), (1,), torch.uint8)
     out = empty(x, (rows, channels), (channels, 1), dtype)
     run(
@@ -135,7 +135,13 @@ def _portable_gradients(
 
 
 def gradients(
-    grad: Tensor, x: Tensor, norm: tuple, passed: Tensor | None, for_residual: bool, join: Join | None
+    grad: Tensor,
+    x: Tensor,
+    norm: tuple,
+    relu: bool,
+    passed: Tensor | None,
+    for_residual: bool,
+    join: Join | None,
 ) -> Gradients:
     """`norm` has the fields of a Norm. `join` turns this rank's sums into those of all ranks."""
     if not serves(x):
@@ -148,7 +154,7 @@ def gradients(
     residual_grad = empty(x, (rows, channels), (channels, 1), dtype) if for_residual else None
     weight_grad = None if weight is None else empty(x, (channels,), (1,), weight.dtype)
     bias_grad = None if bias is None else empty(x, (channels,), (1,), bias.dtype)
-    source = grad, pitch, x, dtype, rows, channels, norm, passed
+    source = grad, pitch, x, dtype, rows, channels, norm, passed, relu and passed is None
     if join is None:
         run("whole_batch_norm_grad", x_grad, residual_grad, source, bias_grad, weight_grad)
     else:

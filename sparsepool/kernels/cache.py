@@ -6,12 +6,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sparsepool.kernels.backends import current_stream
+from sparsepool.kernels.streams import current_stream
 
 T = TypeVar("T")
-
-# Torch's object for each (GPU, stream handle) that has built something. Asking torch for it is slow.
-_streams: dict[tuple[int, int], torch.cuda.Stream] = {}
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:
@@ -29,28 +26,25 @@ class Cache:
 
     def __init__(self, anchor: Tensor) -> None:
         self._gpu = anchor.get_device() if anchor.is_cuda else None
-        self._entries: dict[Hashable, tuple[Any, int, bool]] = {}
+        self._entries: dict[Hashable, tuple[Any, Any, bool]] = {}
 
     def get(self, key: Hashable, build: Callable[..., T], *args: Any) -> T:
         """The value under `key`, which is `build(*args)` the first time."""
         gpu = self._gpu
-        stream = 0 if gpu is None else current_stream(gpu)
+        stream = None if gpu is None else current_stream(gpu)
         if (entry := self._entries.get(key)) is not None:
             value, builder, captured = entry
-            if gpu is None or (builder == stream and not captured):
+            if stream is None or (builder is stream and not captured):
                 return value
             # What was built during a graph's capture holds nothing until the graph runs, so only that graph
             # may use it. The capture began by waiting for everything else.
             if torch.cuda.is_current_stream_capturing():
                 return value
             if not captured:
-                reader = torch.cuda.current_stream(gpu)
-                reader.wait_stream(_streams[gpu, builder])
+                stream.wait_stream(builder)
                 for tensor in _tensors_in(value):
-                    tensor.record_stream(reader)
+                    tensor.record_stream(stream)
                 return value
         value = build(*args)
-        if gpu is not None and (gpu, stream) not in _streams:
-            _streams[gpu, stream] = torch.cuda.current_stream(gpu)
         self._entries[key] = (value, stream, gpu is not None and torch.cuda.is_current_stream_capturing())
         return value

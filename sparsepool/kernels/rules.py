@@ -7,13 +7,16 @@ from torch import Tensor, int32, int64
 
 from sparsepool.kernels.backends import run
 from sparsepool.kernels.memory import empty
+from sparsepool.kernels.streams import aside
 from sparsepool.kernels.tables import Axes, Box, Geometry, Pairs, Sorted, Table
 
 _TILE_SLOTS = 64
 _TABLE_PADDING = 256
-# Tiles draw their rows from a chunk of 2^20 neighbouring sites. Smaller chunks give tiles with more offsets,
+# Tiles draw their rows from a chunk of 2^19 neighbouring sites. Smaller chunks give tiles with more offsets,
 # and in larger ones the blocks that run together would share fewer rows in the cache.
-_CHUNK_BITS = 20
+_CHUNK_BITS = 19
+# On the way up a tile has few offsets in any case. What matters is to find the coarse rows in the cache.
+_UPWARD_CHUNK_BITS = 17
 _KEY_OFFSETS = 27
 
 
@@ -33,17 +36,25 @@ def sort_sites(coords: Tensor) -> tuple[Sorted, Tensor]:
     return result, report
 
 
-def reach(coords: Tensor, geometry: Geometry, transposed: bool, box: Box) -> Tensor:
-    """The sites in `box` that `coords` reach, sorted. Counting them is a host read."""
+def reach(coords: Tensor, geometry: Geometry, transposed: bool, box: Box, settled: bool) -> Tensor:
+    """The sites in `box` that `coords` reach, sorted. Counting them is a host read.
+
+    If `coords` are `settled`, so that nothing still writes them, the read does not wait for earlier layers.
+    """
     rows, width = coords.shape
     per_site = geometry.most_reached(transposed)
     if rows * per_site >= 2**31:
         raise ValueError(
             f"these sites and this kernel give {rows * per_site} cells to sort; the limit is 2^31."
         )
-    room, count = _ints(coords, min(rows * per_site, box.cells), width), _list(coords, 1)
-    run("reach_sites", coords, rows, (width - 1, *geometry, transposed), box, per_site, room, count)
-    reached = room[: count.tolist()[0]]
+
+    def find() -> Tensor:
+        room, count = _ints(coords, min(rows * per_site, box.cells), width), _list(coords, 1)
+        run("reach_sites", coords, rows, (width - 1, *geometry, transposed), box, per_site, room, count)
+        (found,) = count.tolist()
+        return room[:found]
+
+    reached = aside(find, coords.get_device()) if settled and coords.is_cuda else find()
     return reached if per_site == 1 else reached.clone()
 
 
@@ -62,7 +73,7 @@ def table(outputs: Sorted, inputs: Sorted, geometry: Geometry, transposed: bool)
     """A table whose slots are the output sites in sorted order."""
     search, slots, pitch = _search(outputs, inputs, geometry, transposed)
     neighbors = _ints(outputs.coords, geometry.offsets, pitch)
-    run("find_neighbors", neighbors, None, search)
+    run("find_neighbors", neighbors, search)
     return Table(neighbors, outputs.order, None, slots, pitch, geometry.offsets)
 
 
@@ -90,16 +101,18 @@ def tiles(outputs: Sorted, inputs: Sorted, geometry: Geometry, transposed: bool)
     if slots:
         # Every site is its own neighbour, which tells nothing.
         key = _key_offsets(geometry.size, outputs is inputs and offsets % 2 == 1 and offsets > 1)
-        run("cut_into_tiles", *parts, search, key, len(key), _CHUNK_BITS)
+        chunk_bits = _UPWARD_CHUNK_BITS if transposed else _CHUNK_BITS
+        run("cut_into_tiles", *parts, search, key, len(key), chunk_bits)
     return Table(*parts, slots, pitch, offsets)
 
 
-def pairs(coarse: Sorted, fine: Sorted, geometry: Geometry) -> Pairs:
+def pairs(coarse: Sorted, fine: Sorted, geometry: Geometry, symmetric: bool) -> Pairs:
     """Lists of (fine row, coarse row), in room for the most there can be: counting would be a read."""
     search, slots, _ = _search(coarse, fine, geometry, False)
-    coords, offsets = fine.coords, geometry.offsets
+    coords, mirrored = fine.coords, symmetric and fine.coords.is_cuda
+    offsets = geometry.offsets // 2 + 1 if mirrored else geometry.offsets
     rows = min(slots, coords.shape[0])
     capacity = min(rows * offsets, coords.shape[0] * geometry.most_reached(False))
     lists = _list(coords, capacity), _list(coords, capacity), empty(coords, (offsets + 1,), (1,), int64)
-    run("list_pairs", *lists, capacity, search)
-    return Pairs(*lists, rows, offsets)
+    run("list_pairs", *lists, capacity, offsets, search)
+    return Pairs(*lists, rows, geometry.offsets, mirrored)

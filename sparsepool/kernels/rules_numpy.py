@@ -46,7 +46,7 @@ def sort_sites(coords: Tensor) -> tuple[Sorted, Tensor]:
     return Sorted(_like(coords, sites), _like(coords, order)), torch.from_numpy(report)
 
 
-def reach(coords: Tensor, geometry: Geometry, transposed: bool, box: Box) -> Tensor:
+def reach(coords: Tensor, geometry: Geometry, transposed: bool, box: Box, settled: bool) -> Tensor:
     met = _cells_met(_array(coords), geometry, not transposed, box)
     cells = np.unique(np.concatenate([cells[cells >= 0] for cells in met]))
     return _like(coords, np.stack(np.unravel_index(cells, box.extent), axis=1) + box.low)

@@ -90,6 +90,7 @@ class Pairs(NamedTuple):
     starts: Tensor | None  # int64 [offsets + 1]
     rows: int  # No list is longer.
     offsets: int
+    mirrored: bool = False  # Whether the lists after the centre are left out.
 
     def reversed(self) -> "Pairs":
-        return Pairs(self.outputs, self.inputs, self.starts, self.rows, self.offsets)
+        return Pairs(self.outputs, self.inputs, self.starts, self.rows, self.offsets, self.mirrored)

@@ -51,4 +51,4 @@ class Links:
         return pairs.reversed() if transposed else pairs
 
     def _list_pairs(self) -> Pairs:
-        return rules.pairs(self.coarse.sorted(), self.fine.sorted(), self.geometry)
+        return rules.pairs(self.coarse.sorted(), self.fine.sorted(), self.geometry, self.symmetric)

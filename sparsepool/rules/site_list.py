@@ -33,7 +33,7 @@ def copy_coords(coords: Tensor) -> Tensor:
 class SiteList:
     """Coordinates in their row order. They are sorted when first needed, and refer to no other sites."""
 
-    __slots__ = ("_box", "_cache", "_in_order", "builder", "coords", "rows")
+    __slots__ = ("_box", "_cache", "_in_order", "builder", "coords", "rows", "settled")
 
     def __init__(
         self,
@@ -49,6 +49,7 @@ class SiteList:
         self.builder = builder or (rules if serves_device(coords) else rules_numpy)
         self._in_order = Sorted(coords, None) if in_order or not self.rows else None
         self._box = box
+        self.settled = False  # Whether a host read has shown that the coordinates are written.
         self._cache = Cache(coords)
 
     def _sort(self) -> tuple[Sorted, Tensor]:
@@ -74,7 +75,7 @@ class SiteList:
         width = self.coords.shape[1]
         box = Box.between(values[:width], values[width:-1])
         check_box("coords", box)
-        self._box = box
+        self._box, self.settled = box, True
         return box, values[-1]
 
     def box(self) -> Box:

@@ -49,10 +49,11 @@ class Sites:
             box = output_box(sites.box(), part, transposed, limits) if sites.rows else None
             if box and box.cells:
                 check_box("the output sites", box)
-                coords = sites.builder.reach(sites.coords, part, transposed, box)
+                coords = sites.builder.reach(sites.coords, part, transposed, box, sites.settled)
             else:
                 coords, box = sites.coords[:0], None
             sites = SiteList(coords, in_order=True, box=box, builder=sites.builder)
+            sites.settled = part.most_reached(transposed) == 1  # Else they are a copy, made after the read.
         return Sites(sites, shape, self.batch_size), sites.coords
 
     def unbounded(self) -> "Sites":

@@ -48,6 +48,18 @@ struct Sums {
     return values[run * 16 + i / 2 * 4 + row * 2 + i % 2];
   }
 
+  // Asks the cache for the residual, long before `store` needs it.
+  template <typename T>
+  __device__ static void expect_residual(const ConvArgs& args, const int (&rows)[2], int first_channel) {
+    const int channel = first_channel + threadIdx.x % 4 * 32;
+    if (!args.epilogue.residual || channel >= min(first_channel + N, args.out_channels)) return;
+    for (const int row : rows) {
+      const T* from =
+          static_cast<const T*>(args.epilogue.residual) + int64_t{row} * args.out_channels + channel;
+      if (row >= 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+    }
+  }
+
   // A negative row is not stored.
   template <typename T>
   __device__ __forceinline__ void store(const ConvArgs& args, const int (&rows)[2], int first_channel,

@@ -167,6 +167,7 @@ __device__ void multiply(const ConvArgs& args, const Tiling& tiling, const Pipel
     const int rows[2] = {output_row(args.table, slot + S::slot_of(row)),
                          output_row(args.table, slot + S::slot_of(row + 8))};
     Sums<N> sums{};
+    sums.template expect_residual<T>(args, rows, first_channel);
     for (; step.tile == tile; step = schedule.next()) {
 #pragma unroll 1
       for (int done = 0; done < args.pitch; done += kWidth, ring.advance()) {
@@ -224,7 +225,8 @@ Shape choose_shape(const ConvArgs& args, const Gpu& gpu) {
   for (const int n : {128, 96, 64, 32}) {
     for (int groups = n > 64 ? 4 : 3; groups > 0; --groups) {
       const float rounds = float(Tiling::of(args, groups, n).blocks()) / gpu.multiprocessors;
-      const float cost = (rounds > 1 ? rounds + 0.3f : 1) * (groups * (24 + 0.4f * n) + 0.6f * n + 40);
+      const float cost = (rounds > 1 ? rounds + 0.3f * std::min(rounds - 1, 1.f) : 1) *
+                         (groups * (16 + 0.4f * n) + 0.6f * n + 40);
       if (cost < least) least = cost, best = {n, groups};
     }
   }

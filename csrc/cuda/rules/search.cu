@@ -3,6 +3,8 @@
 // A warp's 32 output sites are neighbours in sorted order, so all that they meet lies in a few slices of the
 // inputs, which the warp finds together. Within those, a thread looks for the start of each line of its
 // window, and walks along the line from there.
+#include "cuda/rules/search.cuh"
+
 #include "common/sites.h"
 #include "cuda/launch.cuh"
 
@@ -29,87 +31,104 @@ __device__ Range slices_between(const Site<kWidth>* inputs, uint32_t count, int6
   return {begin, max(begin, __shfl_sync(kAllLanes, low, 16))};
 }
 
-// The inputs on one line, from a cell onwards.
+// The place of the first input in the range that is not before `cell`.
 template <int kWidth>
-class Line {
+__device__ uint32_t seek(const Site<kWidth>* inputs, Range range, const Site<kWidth>& cell) {
+  uint32_t position = range.begin;
+  for (uint32_t places = range.end - range.begin + 1; places > 1; places -= places / 2) {
+    if (Site<kWidth>(inputs[position + places / 2 - 1]) < cell) position += places / 2;
+  }
+  return position;
+}
+
+// One slot's part of the table. Its offsets come in the window's order.
+class Column {
  public:
-  __device__ Line(const Search& args, Range range, const Site<kWidth>& start, bool exists)
-      : args_(args), start_(start), position_(range.begin), end_(range.end) {
-    if (!exists) return;
-    const Site<kWidth>* inputs = as_sites<kWidth>(args.inputs);
-    for (uint32_t places = range.end - range.begin + 1; places > 1; places -= places / 2) {
-      if (Site<kWidth>(inputs[position_ + places / 2 - 1]) < start) position_ += places / 2;
-    }
-    read();
+  __device__ Column(const Found& found, uint32_t slot, uint32_t pitch, int first_offset, int direction)
+      : neighbors_(found.neighbors + slot),
+        masks_(found.masks),
+        slot_(slot),
+        pitch_(pitch),
+        direction_(direction),
+        word_(first_offset >> 5) {}
+
+  __device__ void clear(uint32_t offset) const { neighbors_[uint64_t{offset} * pitch_] = -1; }
+
+  __device__ void set(int offset, int row) {
+    neighbors_[uint64_t{uint32_t(offset)} * pitch_] = row;
+    move_to(offset >> 5);
+    mask_ |= 1u << (offset & 31);
   }
 
-  // The first row on the cell, or -1. The cells must ascend.
-  __device__ int row_at(int64_t cell) {
-    while (cell_ < cell) ++position_, read();
-    return cell_ == cell ? row_ : -1;
+  __device__ void move_to(int word) {
+#pragma unroll 1
+    for (; word_ != word; word_ += direction_, mask_ = 0) {
+      if (masks_) masks_[uint64_t{uint32_t(word_)} * pitch_ + slot_] = mask_;
+    }
   }
 
  private:
-  __device__ void read() {
-    cell_ = INT64_MAX;
-    if (position_ >= end_) return;
-    const Site<kWidth> site = as_sites<kWidth>(args_.inputs)[position_];
-    row_ = position_;
-    if (args_.order) row_ = args_.order[position_];
-    bool on_line = true;
-    for (int i = 0; i < kWidth - 1; ++i) on_line &= site.at[i] == start_.at[i];
-    if (on_line) cell_ = site.at[kWidth - 1];
-  }
-
-  const Search& args_;
-  const Site<kWidth>& start_;
-  uint32_t position_, end_;
-  int64_t cell_ = INT64_MAX;
-  int row_ = -1;
+  int32_t* neighbors_;
+  uint32_t* masks_;
+  uint32_t slot_, pitch_, mask_ = 0;
+  int direction_, word_;
 };
 
 template <int kWidth>
 __global__ void fill_table(const __grid_constant__ Search args, const __grid_constant__ Window window,
-                           int32_t* neighbors, uint32_t* masks) {
+                           const __grid_constant__ Found found) {
   await_predecessor();
+  const Site<kWidth>* inputs = as_sites<kWidth>(args.inputs);
   const int64_t slot = thread_index();
   const Site<kWidth> site = as_sites<kWidth>(args.outputs)[min(slot, args.slots - 1)];
   const Window::Axis &across = window.axis(0), &along = window.axis(kWidth - 2);
   const int64_t first = Site<2>{site.at[0], clamp_to_int32(across.first(site.at[1]).whole)}.digit(0);
   const int64_t last = Site<2>{site.at[0], clamp_to_int32(across.last(site.at[1]).whole)}.digit(0);
-  const Range range = slices_between(as_sites<kWidth>(args.inputs), args.input_rows,
-                                     __shfl_sync(kAllLanes, first, 0), __shfl_sync(kAllLanes, last, 31));
+  const Range range = slices_between(inputs, args.input_rows, __shfl_sync(kAllLanes, first, 0),
+                                     __shfl_sync(kAllLanes, last, 31));
 
-  const Window::Place start = along.first(site.at[kWidth - 1]);
-  int offset = window.first_offset();
-  uint32_t mask = 0;
+  const int64_t origin = along.origin(site.at[kWidth - 1]);
+  const int32_t first_cell = clamp_to_int32(along.divided(origin).whole);
+  const int direction = window.direction();
+  int line = window.first_offset();
+  Column column(found, slot, args.pitch, line, direction);
   window.for_each_line(site, [&](bool meets, Site<kWidth> cell) {
-    cell.at[kWidth - 1] = clamp_to_int32(start.whole);
-    Line<kWidth> line(args, range, cell, meets && slot < args.slots);
-    Window::Place place = start;
-#pragma unroll 1
-    for (int j = 0; j < along.size; ++j, place = along.next(place), offset += window.direction()) {
-      const int row = place.part == 0 ? line.row_at(place.whole) : -1;
-      neighbors[uint64_t{uint32_t(offset)} * uint32_t(args.pitch) + slot] = row;
-      mask |= uint32_t{row >= 0} << (offset & 31);
-      if (window.ends_word(offset)) {
-        if (masks) masks[offset / 32 * args.pitch + slot] = mask;
-        mask = 0;
-      }
+    if (line >= found.offsets) return;
+    if (!found.masks) {
+      for (int j = 0; j < along.size; ++j) column.clear(line + direction * j);
     }
+    cell.at[kWidth - 1] = first_cell;
+    int64_t passed = -1;  // A site's later rows are no neighbours.
+    for (uint32_t i = meets && slot < args.slots ? seek(inputs, range, cell) : range.end; i < range.end;
+         ++i) {
+      const Site<kWidth> input = inputs[i];
+      const int row = args.order ? args.order[i] : i;
+      const int64_t distance = int64_t{input.at[kWidth - 1]} * along.divisor - origin;
+      cell.at[kWidth - 1] = input.at[kWidth - 1];
+      if (!(input == cell) || distance > along.span) break;
+      if (distance <= passed || (along.dilation > 1 && distance % along.dilation)) continue;
+      passed = distance;
+      const int offset = line + direction * int(along.dilation > 1 ? distance / along.dilation : distance);
+      if (offset < found.offsets) column.set(offset, row);
+    }
+    line += direction * along.size;
   });
+  column.move_to(direction > 0 ? ceil_div(found.offsets, 32) : -1);
 }
 
 }  // namespace
 
-void find_neighbors(const FindNeighborsArgs& args, const Launch& launch) {
-  const Search& search = args.search;
+void search_for_neighbors(const Search& search, const Found& found, const Launch& launch) {
   const Window window(search.geometry, search.geometry.transposed);
   Grid grid = grid_for(search.pitch, 128);
   grid.early = true;
   with_width(search.geometry.dims, [&](auto width) {
-    start(fill_table<decltype(width)::value>, grid, launch, search, window, args.neighbors, args.masks);
+    start(fill_table<decltype(width)::value>, grid, launch, search, window, found);
   });
+}
+
+void find_neighbors(const FindNeighborsArgs& args, const Launch& launch) {
+  search_for_neighbors(args.search, {args.neighbors, nullptr, offsets_of(args.search.geometry)}, launch);
 }
 
 }  // namespace sparsepool

@@ -1,5 +1,6 @@
 // The two forms of a table that the convolution kernels read: tiles and pair lists.
 #include "common/sites.h"
+#include "cuda/rules/search.cuh"
 #include "cuda/rules/sort.cuh"
 
 namespace sparsepool {
@@ -13,11 +14,10 @@ struct Plain {
   int64_t slots, pitch;
   int offsets;
 
-  static Plain search(const Search& search, const Launch& launch) {
-    const int offsets = offsets_of(search.geometry);
+  static Plain search(const Search& search, int offsets, const Launch& launch) {
     int32_t* neighbors = launch.scratch<int32_t>((offsets + ceil_div(offsets, 32)) * search.pitch);
     uint32_t* masks = reinterpret_cast<uint32_t*>(neighbors + offsets * search.pitch);
-    find_neighbors({neighbors, masks, search}, launch);
+    search_for_neighbors(search, {neighbors, masks, offsets}, launch);
     return {neighbors, masks, search.output_rows, search.slots, search.pitch, offsets};
   }
 
@@ -99,14 +99,18 @@ __global__ void __launch_bounds__(kTeamThreads)
   int64_t next = sum_before_warp(__reduce_add_sync(kAllLanes, count), totals);
 
   for (uint32_t piece = own.begin; piece < own.end; ++piece) {
-    const uint32_t slot = piece % per_offset * kTablePadding + lane_index();
-    if (slot == 0) args.starts[piece / per_offset] = min(next, args.capacity);
+    const uint32_t offset = piece / per_offset, slot = piece % per_offset * kTablePadding + lane_index();
+    if (slot == 0) args.starts[offset] = min(next, args.capacity);
     int32_t inputs[kRounds], outputs[kRounds];
 #pragma unroll
+    for (int i = 0; i < kRounds; ++i)
+      inputs[i] = plain.mask(offset / 32, slot + 32 * i) >> offset % 32 & 1 ? 0 : -1;
+#pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      inputs[i] = plain.neighbors[int64_t{piece} * kTablePadding + 32 * i + lane_index()];
+      const bool exists = inputs[i] == 0;
       outputs[i] = slot + 32 * i;
-      if (plain.rows && outputs[i] < plain.slots) outputs[i] = plain.rows[outputs[i]];
+      if (exists) inputs[i] = plain.neighbors[offset * plain.pitch + outputs[i]];
+      if (exists && plain.rows) outputs[i] = plain.rows[outputs[i]];
     }
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
@@ -123,14 +127,14 @@ __global__ void __launch_bounds__(kTeamThreads)
 }  // namespace
 
 void cut_into_tiles(const CutIntoTilesArgs& args, const Launch& launch) {
-  const Plain plain = Plain::search(args.search, launch);
+  const Plain plain = Plain::search(args.search, offsets_of(args.search.geometry), launch);
   const Sorter sorter(plain.slots, false, launch);
   start(sort_by_masks, sorter.grid, launch, args, plain, sorter);
   start(fill_tiles, {dim3(plain.pitch / kTileSlots), 32 * kTileWarps, 0, true}, launch, args, plain);
 }
 
 void list_pairs(const ListPairsArgs& args, const Launch& launch) {
-  const Plain plain = Plain::search(args.search, launch);
+  const Plain plain = Plain::search(args.search, args.offsets, launch);
   const Grid grid = team_for(plain.pitch / kTablePadding * plain.offsets, kTeamWarps, launch);
   start(write_pairs, grid, launch, args, plain, launch.scratch<int64_t>(grid.blocks.x));
 }
