@@ -10,9 +10,13 @@ template <typename T>
 void convolve(const DepthwiseArgs& args, const Launch& launch) {
   const int64_t channels = args.channels;
   const T* features = static_cast<const T*>(args.features);
-  const T* weight = static_cast<const T*>(args.weight);
-  reduce_neighbors<T>(args, launch, [=, bias = args.bias](int64_t, Links links, int c, int lanes) {
-    Vector sum = bias ? load(bias + c, lanes) : Vector{};
+  T* weight = launch.scratch<T>(args.table.offsets * channels);
+  for (int64_t i = 0; i < args.table.offsets * channels; ++i)
+    weight[i] = read(args.weight, weight_index(args, i));
+  float* bias = launch.scratch<float>(channels);
+  for (int c = 0; c < channels; ++c) bias[c] = args.bias ? read(args.bias, c) : 0;
+  reduce_neighbors<T>(args, launch, [=](int64_t, Links links, int c, int lanes) {
+    Vector sum = load(bias + c, lanes);
     for (const auto [offset, row] : links) {
       sum += load(weight + offset * channels + c, lanes) * load(features + row * channels + c, lanes);
     }

@@ -5,21 +5,33 @@
 namespace sparsepool {
 namespace {
 
+struct Packed : DepthwiseArgs {
+  float* float_bias;  // [channels]
+  void* by_offset;    // [offsets, channels] of `dtype`
+};
+
+__global__ void pack_parameters(const Packed args) {
+  const int64_t i = thread_index();
+  if (i >= int64_t{args.table.offsets} * args.channels) return;
+  write({args.by_offset, args.dtype}, i, read(args.weight, weight_index(args, i)));
+  if (args.bias && i < args.channels) args.float_bias[i] = read(args.bias, i);
+}
+
 template <typename T, int N>
-struct WeightedSum : Reduction<T, N, DepthwiseArgs> {
-  using Reduction<T, N, DepthwiseArgs>::Reduction;
+struct WeightedSum : Reduction<T, N, Packed> {
+  using Reduction<T, N, Packed>::Reduction;
   using Loaded = Bits<T, N>;
 
   __device__ Loaded load(int row) const { return this->features(row); }
 
   __device__ void add(const Loaded& pack, int offset) {
-    const Bits<T, N> weight = this->column(this->args.weight)[offset];
+    const Bits<T, N> weight = this->column(this->args.by_offset)[offset];
     for (int i = 0; i < N; ++i) this->values[i] += weight[i] * pack[i];
   }
 
   __device__ void finish(int row) {
-    if (const float* bias = this->args.bias) {
-      const auto pack = Pack<float, N>::load(bias + this->channel);
+    if (this->args.bias) {
+      const auto pack = Pack<float, N>::load(this->args.float_bias + this->channel);
       for (int i = 0; i < N; ++i) this->values[i] += pack[i];
     }
     this->store(row);
@@ -112,7 +124,11 @@ __global__ void __launch_bounds__(kThreads, 4) sum_part(const DepthwiseWeightGra
 }  // namespace
 
 void depthwise(const DepthwiseArgs& args, const Launch& launch) {
-  reduce_neighbors<WeightedSum>(args, launch);
+  const int64_t biases = round_up(args.channels, 4), weights = int64_t{args.table.offsets} * args.channels;
+  float* room = launch.scratch<float>(biases + weights);
+  const Packed packed{args, room, room + biases};
+  start(pack_parameters, grid_for(weights), launch, packed);
+  reduce_neighbors<WeightedSum>(packed, launch);
 }
 
 void depthwise_weight_grad(const DepthwiseWeightGradArgs& args, const Launch& launch) {

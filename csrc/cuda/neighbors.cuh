@@ -14,7 +14,8 @@
 
 namespace sparsepool {
 
-constexpr int kNeighborThreads = 256;
+// These loops wait on memory, and many small blocks hide that better than many loads a thread.
+constexpr int kNeighborThreads = 128, kNeighborBlocks = 9;
 
 struct alignas(8) Link {
   int32_t row;
@@ -59,7 +60,7 @@ __device__ __forceinline__ void list_links(const Table& table, Listing listing, 
 template <typename Reducer>
 __device__ __forceinline__ void reduce_list(Reducer& reducer, const Link* list, int count) {
   using Loaded = typename Reducer::Loaded;
-  constexpr int kInFlight = sizeof(Loaded) <= 16 ? 6 : 3;
+  constexpr int kInFlight = sizeof(Loaded) <= 16 ? 4 : 2;
   for (; count > 0; count -= kInFlight, list += kInFlight) {
     Loaded loaded[kInFlight];
 #pragma unroll
@@ -74,7 +75,7 @@ __device__ __forceinline__ void reduce_list(Reducer& reducer, const Link* list, 
 }
 
 template <typename Reducer, int kWidth, typename Args>
-__global__ void __launch_bounds__(kNeighborThreads, 4)
+__global__ void __launch_bounds__(kNeighborThreads, kNeighborBlocks)
     reduce_block(const __grid_constant__ Args args, Listing listing) {
   extern __shared__ Link lists[];  // [slots, offsets], then the length of each
   int* counts = reinterpret_cast<int*>(lists + listing.slots * listing.offsets);
@@ -102,7 +103,7 @@ __global__ void __launch_bounds__(kNeighborThreads, 4)
 // Three packs a thread repay the wait for the table. If their lists would not fit, a thread has one pack, and
 // the offsets come in turns.
 inline Listing listing_for(int offsets, int packs) {
-  constexpr int kMostLinks = 3584;
+  constexpr int kMostLinks = 1792;
   const auto slots_for = [&](int packs_each) {
     return std::max(packs_each * kNeighborThreads / packs / 4, 1) * 4;
   };

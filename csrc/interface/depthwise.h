@@ -5,18 +5,25 @@
 
 namespace sparsepool {
 
-// out[row, c] = bias[c] + sum over offsets k of weight[k, c] * features[neighbor of row under k, c].
+// out[row, c] = bias[c] + sum over offsets k of weight[c, k] * features[neighbor of row under k, c].
 // The input gradient is the same sum over the reverse table.
 struct DepthwiseArgs {
   const void* features;  // [input rows, channels]
-  DType dtype;           // of features, weight and out
+  DType dtype;           // of features and out
   int channels;
-  Table table;         // not cut into tiles
-  const void* weight;  // [offsets, channels], on a multiple of 16 bytes
-  const float* bias;   // [channels], optional, on a multiple of 16 bytes
-  void* out;           // [slots, channels]
+  Table table;    // not cut into tiles
+  Floats weight;  // [channels, offsets], rounded to `dtype` before use
+  bool flip;      // offset k of the table is offset (offsets - 1 - k) of the weight
+  Floats bias;    // [channels], optional
+  void* out;      // [slots, channels]
 };
 void depthwise(const DepthwiseArgs& args, const Launch& launch);
+
+// The kernels read the weight as [offsets, channels], in the table's order. Where element i of that lies.
+HOST_DEVICE int64_t weight_index(const DepthwiseArgs& args, int64_t i) {
+  const int offsets = args.table.offsets, offset = i / args.channels;
+  return i % args.channels * offsets + (args.flip ? offsets - 1 - offset : offset);
+}
 
 // The slots are cut into pieces of this many, which are dealt out to the parts in turn.
 constexpr int kDepthwisePiece = 1024;

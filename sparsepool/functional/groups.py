@@ -47,7 +47,7 @@ def depthwise(features: Tensor, weight: Tensor, bias: Tensor | None, route: Rout
     """The convolution whose groups have one input channel each, and any number of outputs."""
     if (outputs := weight.shape[0] // features.shape[1]) > 1:
         features = features[:, :, None].expand(-1, -1, outputs).flatten(1)
-    return _apply_depthwise(features.contiguous(), weight, bias, (route.links, route.transposed))
+    return _apply_depthwise(features.contiguous(), weight.contiguous(), bias, (route.links, route.transposed))
 
 
 def bundles(
