@@ -10,7 +10,7 @@ namespace sparsepool {
 namespace {
 
 constexpr int kThreads = 256, kEight = 8, kBlockChannels = 32 * kEight;
-constexpr int kResident = 4, kResidentBackward = 2;  // blocks on a multiprocessor
+constexpr int kResident = 4, kResidentSums = 3, kResidentGrad = 2;  // blocks on a multiprocessor
 
 // A block's threads lie along the channels (x) and the rows (y). Wide rows take several blocks (grid y).
 Grid grid_over(int64_t rows, int channels, int resident, const Launch& launch) {
@@ -240,14 +240,14 @@ __global__ void __launch_bounds__(kThreads, kResident) normalize(const __grid_co
 }
 
 // Calls use(row, grad, x) for a thread's rows, where `grad` has been through the ReLU.
-template <typename S, typename Lines, typename Use>
+template <int kBytesAhead, typename S, typename Lines, typename Use>
 __device__ void for_each_gradient(const S& strip, const NormBackward& from, const Lines& line, bool backwards,
                                   Use use) {
   struct Row {
     typename S::Values grad, x;
     uint32_t passed;
   };
-  strip.template for_each_row<8 / sizeof(typename S::T)>(
+  strip.template for_each_row<kBytesAhead / sizeof(typename S::Values)>(
       from.rows, backwards,
       [&](int64_t row) {
         return Row{strip.load(from.grad, row, from.grad_pitch), strip.load(from.features, row),
@@ -264,7 +264,7 @@ __device__ void for_each_gradient(const S& strip, const NormBackward& from, cons
 }
 
 template <typename S>
-__global__ void __launch_bounds__(kThreads, kResidentBackward)
+__global__ void __launch_bounds__(kThreads, kResidentSums)
     sum_gradients(const __grid_constant__ BatchNormSumsArgs args, float* partials) {
   await_predecessor();
   const NormBackward& from = args.from;
@@ -272,7 +272,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBackward)
   const auto line =
       strip.coefficients([&](int channel) { return Line::of(from.norm, from.channels, channel); });
   float sums[2][kEight] = {};
-  for_each_gradient(strip, from, line, false, [&](int64_t, const auto& grad, const auto& x) {
+  for_each_gradient<32>(strip, from, line, false, [&](int64_t, const auto& grad, const auto& x) {
     for (int i = 0; i < kEight; ++i) sums[0][i] += grad[i], sums[1][i] += grad[i] * (x[i] - line.of[i].mean);
   });
   strip.store_partial(partials, sums);
@@ -292,7 +292,7 @@ __global__ void finish_sums(const __grid_constant__ BatchNormSumsArgs args, cons
 }
 
 template <typename S>
-__global__ void __launch_bounds__(kThreads, kResidentBackward)
+__global__ void __launch_bounds__(kThreads, kResidentGrad)
     differentiate(const __grid_constant__ BatchNormGradArgs args) {
   await_predecessor();
   const NormBackward& from = args.from;
@@ -308,7 +308,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBackward)
     const float count = norm.moments[0], factor = inverse_deviation(norm, channels, channel);
     return Slope{line, args.sums[channel] / count, args.sums[channels + channel] / count * factor};
   });
-  for_each_gradient(strip, from, line, true, [&](int64_t row, const auto& grad, const auto& x) {
+  for_each_gradient<64>(strip, from, line, true, [&](int64_t row, const auto& grad, const auto& x) {
     float out[kEight];
     for (int i = 0; i < kEight; ++i) {
       const Slope& own = line.of[i];
@@ -342,7 +342,7 @@ void batch_norm(const BatchNormArgs& args, const Launch& launch) {
 }
 
 void batch_norm_sums(const BatchNormSumsArgs& args, const Launch& launch) {
-  const Grid grid = grid_over(args.from.rows, args.from.channels, kResidentBackward, launch);
+  const Grid grid = grid_over(args.from.rows, args.from.channels, kResidentSums, launch);
   float* partials = launch.scratch<float>(int64_t{2} * grid.blocks.x * args.from.channels);
   with_strip(args.from.dtype, is_whole(args.from),
              [&](auto strip) { start(sum_gradients<STRIP(strip)>, grid, launch, args, partials); });
@@ -350,7 +350,7 @@ void batch_norm_sums(const BatchNormSumsArgs& args, const Launch& launch) {
 }
 
 void batch_norm_grad(const BatchNormGradArgs& args, const Launch& launch) {
-  const Grid grid = grid_over(args.from.rows, args.from.channels, kResidentBackward, launch);
+  const Grid grid = grid_over(args.from.rows, args.from.channels, kResidentGrad, launch);
   with_strip(args.from.dtype, is_whole(args.from),
              [&](auto strip) { start(differentiate<STRIP(strip)>, grid, launch, args); });
 }

@@ -1,4 +1,4 @@
-// Convolution on Hopper. A block stays on its multiprocessor and works through many tiles.
+// Convolution on Hopper.
 //
 // One warpgroup only gathers: step by step it fills a ring of stages with input rows and that offset's
 // weights, running ahead into the next tile. Each of the others owns 64 of the tile's slots, multiplies the
@@ -6,14 +6,14 @@
 // small one would.
 #include "cuda/conv/epilogue.cuh"
 #include "cuda/conv/forward.cuh"
-#include "cuda/conv/hopper.cuh"
+#include "cuda/conv/ring.cuh"
 #include "cuda/conv/schedule.cuh"
+#include "cuda/conv/wgmma.cuh"
 
 namespace sparsepool {
 namespace {
 
-constexpr int kWarpgroup = 128;
-constexpr int kMaxGroups = 4, kMaxStages = 16;
+constexpr int kMaxGroups = 4;
 constexpr int kStepsAhead = 4;  // how far the neighbours are read before their rows
 
 // What lets four groups fit a multiprocessor, or for narrow columns two blocks of three.
@@ -43,27 +43,7 @@ template <int N>
 struct Control {
   Affine<N> affine;
   int32_t neighbors[kStepsAhead][kMaxGroups][kTileSlots];
-  uint64_t full[kMaxStages], empty[kMaxStages];
-};
-
-// A thread's place in the ring.
-class Ring {
- public:
-  template <int N>
-  __device__ Ring(const Pipeline& pipeline, const char* stages, const Control<N>& control)
-      : pipeline_(pipeline), stages_(shared_address(stages)), barriers_(shared_address(control.full)) {}
-
-  __device__ Barrier full() const { return {barriers_ + 8 * stage_}; }
-  __device__ Barrier empty() const { return {barriers_ + 8 * (kMaxStages + stage_)}; }
-  __device__ uint32_t first_slab() const { return stages_ + stage_ * pipeline_.stage_bytes; }
-  __device__ uint32_t lap() const { return lap_; }
-  __device__ void advance() {
-    if (++stage_ == pipeline_.stages) stage_ = 0, lap_ ^= 1;
-  }
-
- private:
-  const Pipeline& pipeline_;
-  uint32_t stages_, barriers_, stage_ = 0, lap_ = 0;
+  Ring::Barriers barriers;
 };
 
 template <int N, int kWidth>
@@ -114,9 +94,9 @@ __device__ void gather(const ConvArgs& args, const Tiling& tiling, const Pipelin
       }
     }
 #pragma unroll 1
-    for (int done = 0; done < pitch_bytes; done += 2 * kWidth, ring.advance()) {
+    for (int done = 0; done < pitch_bytes; done += 2 * kWidth) {
       const int byte = done + 16 * chunk;
-      const uint32_t to = ring.first_slab() + swizzled<S::kRowBytes>(row, chunk);
+      const uint32_t to = ring.stage() + swizzled<S::kRowBytes>(row, chunk);
       const auto copy = [&](int rows_down, const char* from, bool exists) {
 #pragma unroll
         for (int slab = 0; slab < S::kCount; ++slab) {
@@ -124,7 +104,7 @@ __device__ void gather(const ConvArgs& args, const Tiling& tiling, const Pipelin
                        exists && (S::kCount > 1 || byte < pitch_bytes));
         }
       };
-      ring.empty().await(ring.lap() ^ 1);
+      ring.await_empty();
 #pragma unroll
       for (int group = 0; group < kMaxGroups; ++group) {
         if (!(step.groups >> group & 1)) continue;
@@ -141,7 +121,7 @@ __device__ void gather(const ConvArgs& args, const Tiling& tiling, const Pipelin
         copy(column, row_address(weights + byte, ahead * table.offsets + step.offset, pitch_bytes),
              first_channel + ahead < args.out_channels);
       }
-      ring.full().arrive_after_copies();
+      ring.pass_filled();
     }
 #pragma unroll
     for (int i = 1; i < kStepsAhead; ++i) steps[i - 1] = steps[i];
@@ -170,12 +150,12 @@ __device__ void multiply(const ConvArgs& args, const Tiling& tiling, const Pipel
     sums.template expect_residual<T>(args, rows, first_channel);
     for (; step.tile == tile; step = schedule.next()) {
 #pragma unroll 1
-      for (int done = 0; done < args.pitch; done += kWidth, ring.advance()) {
-        ring.full().await(ring.lap());
+      for (int done = 0; done < args.pitch; done += kWidth) {
+        ring.await_full();
         if (step.groups >> group & 1) {
-          const uint64_t weights = describe_slab<S::kRowBytes>(ring.first_slab());
+          const uint64_t weights = describe_slab<S::kRowBytes>(ring.stage());
           const uint64_t features =
-              describe_slab<S::kRowBytes>(ring.first_slab() + (N + group * kTileSlots) * S::kRowBytes);
+              describe_slab<S::kRowBytes>(ring.stage() + (N + group * kTileSlots) * S::kRowBytes);
           show_copies_to_wgmma();
           begin_products();
 #pragma unroll
@@ -185,8 +165,7 @@ __device__ void multiply(const ConvArgs& args, const Tiling& tiling, const Pipel
           }
           await_products(sums.values);
         }
-        __syncwarp();
-        if (lane == 0) ring.empty().arrive();
+        ring.pass_emptied();
       }
     }
     sums.template store<T>(args, rows, first_channel, affine);
@@ -199,15 +178,9 @@ __global__ void __maxnreg__(registers(N))
              const __grid_constant__ Pipeline pipeline) {
   extern __shared__ __align__(1024) char stages[];
   auto& control = *reinterpret_cast<Control<N>*>(stages + pipeline.bytes());
-  if (threadIdx.x < pipeline.stages) {
-    Barrier{shared_address(control.full + threadIdx.x)}.expect(kWarpgroup);
-    Barrier{shared_address(control.empty + threadIdx.x)}.expect(4 * tiling.groups);
-  }
-  __syncthreads();
+  const Ring ring(stages, pipeline.stages, pipeline.stage_bytes, control.barriers);
   await_predecessor();
-  const Ring ring(pipeline, stages, control);
-  // The shuffle shows the compiler that a warp stays together, which wgmma needs.
-  const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
+  const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
     gather<N, kWidth>(args, tiling, pipeline, ring, control);
   } else {
@@ -216,34 +189,42 @@ __global__ void __maxnreg__(registers(N))
 }
 
 struct Shape {
-  int n, groups, width, resident, waves;
+  int n;  // output channels in a tile
+  int groups;
+  int width;        // input channels in a stage
+  int resident;     // blocks on a multiprocessor
+  bool persistent;  // whether a block takes many tiles
 };
 
+// A large tile shares its weights among more rows, but may leave multiprocessors idle. The costs are a fit to
+// an H100's times for a U-Net's layers, from a thousand rows to a million.
 Shape choose_shape(const ConvArgs& args, const Gpu& gpu) {
   Shape best{};
   float least = INFINITY;
   for (const int n : {128, 96, 64, 32}) {
     for (int groups = n > 64 ? 4 : 3; groups > 0; --groups) {
-      const float rounds = float(Tiling::of(args, groups, n).blocks()) / gpu.multiprocessors;
-      const float cost = (rounds > 1 ? rounds + 0.3f * std::min(rounds - 1, 1.f) : 1) *
-                         (groups * (16 + 0.4f * n) + 0.6f * n + 40);
-      if (cost < least) least = cost, best = {n, groups};
+      const float rounds = std::max(float(Tiling::of(args, groups, n).blocks()) / gpu.multiprocessors, 1.f);
+      const float tail = 0.3f * std::min(rounds - 1, 1.f), step = groups * (16 + 0.4f * n) + 0.6f * n + 40;
+      if ((rounds + tail) * step >= least) continue;
+      least = (rounds + tail) * step;
+      best.n = n, best.groups = groups, best.resident = n <= 64 && rounds > 1 ? 2 : 1;
     }
   }
   best.width = args.pitch % 96 == 0 ? 96 : round_up(args.pitch, 64) == round_up(args.pitch, 32) ? 64 : 32;
-  best.resident =
-      best.n <= 64 && Tiling::of(args, best.groups, best.n).blocks() > gpu.multiprocessors ? 2 : 1;
-  best.waves = args.table.offsets > 8 && best.n > 32 ? 999 : 1;
+  // Long tiles differ widely, and the GPU deals them out better than a fixed order does. Short ones gain more
+  // from gathering during the tile before.
+  best.persistent = args.table.offsets <= 8 || best.n == 32;
   return best;
 }
 
 template <typename T, int N, int kWidth>
 void run(const ConvArgs& args, const Shape& shape, const Launch& launch) {
   const Gpu& gpu = gpu_of(launch);
-  const Tiling tiling = Tiling::of(args, shape.groups, N, gpu.multiprocessors * shape.resident * shape.waves);
+  const Tiling tiling =
+      Tiling::of(args, shape.groups, N, shape.persistent ? gpu.multiprocessors * shape.resident : INT_MAX);
   const int rows = N + shape.groups * kTileSlots, stage_bytes = rows * 2 * kWidth;
   const int room = gpu.shared_per_multiprocessor / shape.resident - 1024 - sizeof(Control<N>);
-  const Pipeline pipeline{std::min(kMaxStages, room / stage_bytes), rows * Slabs<kWidth>::kRowBytes,
+  const Pipeline pipeline{std::min(Ring::kMaxStages, room / stage_bytes), rows * Slabs<kWidth>::kRowBytes,
                           stage_bytes};
   const Grid grid{dim3(tiling.blocks()), dim3((1 + shape.groups) * kWarpgroup),
                   pipeline.bytes() + int{sizeof(Control<N>)}, true};

@@ -73,7 +73,11 @@ class RepeatLinks(Links):
         neighbors = table.neighbors[:, : table.slots]
         if transposed:
             order, starts, owners = self._groups
-            neighbors.masked_fill_(order[starts[owners[table.rows]]] != table.rows, -1)
+            is_later = order[starts[owners[table.rows]]] != table.rows
+            # Their number is known, so finding them needs no host read.
+            counts = is_later.cumsum(0)
+            later = torch.searchsorted(counts, torch.arange(self._repeats, device=counts.device), right=True)
+            neighbors.index_fill_(1, later, -1)
         neighbors[table.offsets // 2] = table.rows
         return table
 
