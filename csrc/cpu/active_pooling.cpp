@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/memory.h"
 #include "cpu/parallel.h"
 #include "cpu/vector.h"
 
@@ -131,6 +132,7 @@ void spread_groups(const SpreadGroupsArgs& args, const Launch& launch) {
   if (args.channels == 0) return;
   with_type(args.dtype, [&](auto zero) {
     using T = decltype(zero);
+    prefer_huge_pages(static_cast<T*>(args.out), args.rows * args.channels);
     parallel_for(args.rows, ceil_div(kGrain, args.channels), launch,
                  [&](int64_t begin, int64_t end) { spread_rows<T>(args, begin, end); });
   });

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "cpu/memory.h"
 #include "cpu/parallel.h"
 
 namespace sparsepool {
@@ -116,6 +117,7 @@ void softmax_focal_loss(const SoftmaxFocalLossArgs& args, const Launch& launch) 
 void softmax_focal_loss_grad(const SoftmaxFocalLossGradArgs& args, const Launch& launch) {
   with_type(args.dtype, [&](auto zero) {
     using T = decltype(zero);
+    prefer_huge_pages(static_cast<T*>(args.logits_grad), args.rows * args.classes);
     parallel_for(args.rows, ceil_div(int64_t{kGrain}, args.classes), launch,
                  [&](int64_t begin, int64_t end) { softmax_grad_rows<T>(args, begin, end); });
   });
@@ -141,6 +143,7 @@ void sigmoid_focal_loss_grad(const SigmoidFocalLossGradArgs& args, const Launch&
     using T = decltype(zero);
     T* out = static_cast<T*>(args.logits_grad);
     const LossGrad from = args.from;
+    prefer_huge_pages(out, args.items);
     parallel_for(args.items, kGrain, launch, [&](int64_t begin, int64_t end) {
       sigmoid_items<T>(args, begin, end, [&](int64_t item, int lanes, const Focal& focal) {
         const bool each = from.reduction == Reduction::none;

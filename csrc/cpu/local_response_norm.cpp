@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "cpu/memory.h"
 #include "cpu/parallel.h"
 
 namespace sparsepool {
@@ -92,6 +93,7 @@ void local_response_norm(const LocalResponseNormArgs& args, const Launch& launch
   const int64_t grain = ceil_div(kGrain, args.layout.channels * width);
   with_type(args.dtype, [&](auto zero) {
     using T = decltype(zero);
+    prefer_huge_pages(static_cast<T*>(args.out), args.layout.outer * args.layout.channels * inner);
     parallel_for(args.layout.outer * across, grain, launch, [&](int64_t begin, int64_t end) {
       Tile<T> tile(args);
       for (int64_t i = begin; i < end; ++i) {

@@ -1,5 +1,6 @@
 #include "common/psa_mask.h"
 
+#include "cpu/memory.h"
 #include "cpu/parallel.h"
 
 namespace sparsepool {
@@ -31,6 +32,7 @@ void psa_mask(const PsaMaskArgs& args, const Launch& launch) {
   const int64_t slab_size = int64_t{plane_columns(args)} * args.height * args.width;
   with_bits(args.dtype, [&](auto zero) {
     using T = decltype(zero);
+    prefer_huge_pages(static_cast<T*>(args.out), slabs * slab_size);
     parallel_for(slabs, ceil_div(kGrain, slab_size), launch, [&](int64_t begin, int64_t end) {
       for (int64_t slab = begin; slab < end; ++slab) fill_slab<T>(args, slab);
     });
