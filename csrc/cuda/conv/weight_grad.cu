@@ -8,8 +8,7 @@ namespace {
 constexpr int kAdders = 256;
 
 // A thread adds four values of one offset's matrix. If the shares are many, several threads take turns.
-__global__ void add_shares(const __grid_constant__ ConvWeightGradArgs args, const float* products,
-                           int count) {
+__global__ void add_shares(const __grid_constant__ ConvWeightGradArgs args, Products products) {
   __shared__ Pack<float, 4> partials[kAdders];
   const int offset = blockIdx.y;
   const int64_t element = 4 * thread_index(), size = int64_t{args.out_channels} * args.pitch;
