@@ -11,7 +11,7 @@ ifeq ($(shell command -v nvidia-smi),)
 export SPARSEPOOL_CUDA ?= 0
 endif
 
-.PHONY: demo test lint cuda sanitize kernels clean
+.PHONY: demo test lint cuda sanitize sanitize-gpu benchmark kernels clean
 .NOTPARALLEL:
 
 demo: kernels
@@ -39,6 +39,16 @@ sanitize: .venv/installed
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	$(BIN)/pytest -o pythonpath="build/sanitize . tests" --capture=sys \
 	-m "not gpu" -k "not portable" $(addprefix --ignore tests/,$(NOT_OF_KERNELS)) $(TESTS)
+
+# Without torch's cache every tensor is an allocation of its own, whose ends the tool can see.
+sanitize-gpu: kernels
+	for tool in memcheck initcheck racecheck; do \
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/pytest -m gpu \
+	$(addprefix --ignore tests/,$(NOT_OF_KERNELS) test_gpu_limits.py test_torch_behaviour.py) $(TESTS) || exit; done
+
+# docs/performance.md says what this needs.
+benchmark: kernels
+	for script in unet layers scaling depthwise report; do $(BIN)/python benchmarks/$$script.py || exit; done
 
 kernels: .venv/installed
 	$(BIN)/python setup.py -q build_ext --inplace

@@ -189,9 +189,10 @@ def main() -> None:
     )
     args = parser.parse_args()
     names = args.workloads or ["room-12", "sweep-4"] * (args.device == "cuda") + ["room-1", "sweep-1"]
-    timing.save(
-        "unet", args.device, [row for name in names for row in run(name, args.libraries, args.device)]
-    )
+    rows: list[dict[str, Any]] = []
+    for name in names:
+        rows += run(name, args.libraries, args.device)
+        timing.save("unet", args.device, rows)
 
 
 if __name__ == "__main__":

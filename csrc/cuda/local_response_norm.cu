@@ -193,13 +193,6 @@ constexpr int kInputStages = 3;
 template <typename T>
 constexpr int kStageSize = kWalkStep * (kTileThreads + 16 / sizeof(T));
 
-// Starts to copy the first `bytes` of a pack, and fills the rest with 0.
-__device__ __forceinline__ void copy_and_fill(void* to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(bytes)
-               : "memory");
-}
-
 // One tensor's way through the stages. Each call of `fetch` or `write` moves on by a step.
 template <typename T>
 struct Stream {
@@ -223,14 +216,20 @@ struct Stream {
   __device__ void advance() { at += kWalkStep * inner, channel += kWalkStep; }
 
   // Channels that do not exist are filled with 0.
-  __device__ void fetch(const void* tensor, int channels, int positions, T* stage) {
+  __device__ void fetch(const void* tensor, int64_t size, int channels, int positions, T* stage) {
     const int lead = place(warp()) & (N - 1);
     const int count = static_cast<unsigned>(channel) < channels ? lead + positions : 0;
 #pragma unroll
     for (int round = 0; round < kTileThreads / N; round += 32) {
-      const int i = (round + threadIdx.x % 32) * N, bytes = max(min(count - i, N), 0) * sizeof(T);
-      const T* from = static_cast<const T*>(tensor) + (bytes ? at - lead + i : 0);
-      copy_and_fill(stage + place(warp()) - lead + i, from, bytes);
+      const int i = (round + threadIdx.x % 32) * N;
+      const int64_t first = i < count ? at - lead + i : 0;
+      const T* from = static_cast<const T*>(tensor) + first;
+      T* to = stage + place(warp()) - lead + i;
+      if (first + N <= size) {
+        copy_or_zero(shared_address(to), from, i < count);
+      } else {
+        Pack<T, N>::load(from, false, size - first).store(to);  // The tensor ends within this pack.
+      }
     }
     advance();
   }
@@ -251,7 +250,7 @@ __global__ void __launch_bounds__(kTileThreads) normalise_tiles(Args args, int l
 
   constexpr int kLag = Walk<kReach, kGrad>::kLag;
   const int channels = args.layout.channels;
-  const int64_t inner = args.layout.inner;
+  const int64_t inner = args.layout.inner, size = args.layout.outer * channels * inner;
   const unsigned across = ceil_div(inner, kTilePositions);
   const int64_t position = int64_t{blockIdx.x % across} * kTilePositions;
   const int64_t origin = int64_t{blockIdx.x / across} * channels * inner + position;
@@ -262,8 +261,8 @@ __global__ void __launch_bounds__(kTileThreads) normalise_tiles(Args args, int l
   Stream<T> x(origin, inner, first), grad(origin, inner, first - kReach), out(origin, inner, first - kLag);
   const auto fetch = [&](int step) {
     if (step < steps) {
-      x.fetch(args.features, channels, positions, x_stage(step));
-      if (kGrad) grad.fetch(args.grad, channels, positions, grad_stage(step));
+      x.fetch(args.features, size, channels, positions, x_stage(step));
+      if (kGrad) grad.fetch(args.grad, size, channels, positions, grad_stage(step));
     }
     commit_copies();
   };
