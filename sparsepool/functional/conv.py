@@ -55,7 +55,7 @@ class _Conv(torch.autograd.Function):
         norm_grads: list[Tensor | None] = [None, None, None]
         if settings is not None:
             grad, *norm_grads = norm_backward(grad, for_norm, settings, relu, for_residual)
-        if not graph_is_retained():
+        if not graph_is_retained(ctx):
             del ctx.plan, for_norm
             ctx.maybe_clear_saved_tensors()
         bias_grad = grad.sum(0, dtype=widened(grad[:0]).dtype) if for_bias else None

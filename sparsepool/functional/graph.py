@@ -10,11 +10,22 @@ from torch.autograd.function import once_differentiable
 
 Backward = Callable[[Any, Tensor], tuple]
 
-# Attributes of a `ctx` outlive backward, and would keep the tables for as long as the user keeps the loss.
-# A node deletes them, unless this says that it may be run again.
-graph_is_retained: Callable[[], bool] = getattr(
-    torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True
-)
+_keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", None)
+
+
+def graph_is_retained(ctx: Any) -> bool:
+    """Whether a node, which has read its saved tensors, may be run again. If not, it deletes its attributes.
+
+    They outlive backward, and would keep the tables for as long as the user keeps the loss.
+    """
+    if _keeps_graph:
+        return _keeps_graph()
+    # Older versions of torch tell it only by freeing the saved tensors.
+    ctx.maybe_clear_saved_tensors()
+    try:
+        return ctx._raw_saved_tensors is not None
+    except RuntimeError:
+        return False
 
 
 def differentiable_once(backward: Backward) -> Backward:

@@ -28,7 +28,7 @@ class _Depthwise(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple:
         x, weight = ctx.saved_tensors
         links, transposed = ctx.plan
-        if not graph_is_retained():
+        if not graph_is_retained(ctx):
             del ctx.plan
         for_x, for_weight, for_bias, _ = ctx.needs_input_grad
         grad = grad.contiguous()

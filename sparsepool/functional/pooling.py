@@ -29,7 +29,7 @@ class _Pool(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (record,) = ctx.saved_tensors
         links, transposed, mode = ctx.plan
-        if not graph_is_retained():
+        if not graph_is_retained(ctx):
             del ctx.plan
         return kernels.gradient(grad, links.table(not transposed), mode, record), None
 

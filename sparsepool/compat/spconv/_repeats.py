@@ -109,7 +109,7 @@ class RepeatConv(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple:
         (x, weight), links = ctx.saved_tensors, ctx.links
         _, for_weight, for_bias, _ = ctx.needs_input_grad
-        if not graph_is_retained():
+        if not graph_is_retained(ctx):
             del ctx.links
         bias_grad = grad.sum(0, dtype=widened(grad[:0]).dtype) if for_bias else None
         grad = kernels.readable(grad)
