@@ -68,6 +68,9 @@ def joined(device_name: str | None, precision: str | None) -> Iterator[Process]:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     yield Process(device, getattr(torch, precision) if precision else dtype, rank, world, on_machine)
     if world > 1:
+        if device.type != "cuda":
+            # Gloo's threads need the GIL to let go of the last tensors, and torch 2.4 joins them holding it.
+            dist.barrier()
         dist.destroy_process_group()
 
 
