@@ -272,7 +272,8 @@ def test_a_compiled_net_gives_the_same_bits_and_compiles_what_lies_between_the_l
         x = scan(device, rows)
         assert_same(results(twin, x, compiled), results(net, x))
     assert_same(twin.state_dict(), net.state_dict())
-    assert "tanh" in compiler.operations
+    if torch.__version__ >= "2.5":  # The compiler of 2.4 gives up at the `+`.
+        assert "tanh" in compiler.operations
     assert "new_empty" not in compiler.operations
 
 

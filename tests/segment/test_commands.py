@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import laspy
 import numpy as np
@@ -10,7 +11,6 @@ from matplotlib.image import imread
 from rooms import (
     NAMES,
     QUICK,
-    ROOT,
     output,
     room,
     run,
@@ -261,5 +261,6 @@ def test_demo_can_be_run_again(tmp_path, monkeypatch, capsys):
 
 
 def test_script_learns(scannet):
-    text = output(ROOT / "demos/segment_scannet.py", scannet, "--voxel-size", 0.25, "--epochs", 25)
+    script = Path(__file__).parents[2] / "demos/segment_scannet.py"
+    text = output(script, scannet, "--voxel-size", 0.25, "--epochs", 25)
     assert float(text.split()[-1]) > 0.2
