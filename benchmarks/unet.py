@@ -22,6 +22,7 @@ from torch import Tensor, nn
 import sparsepool as sp
 
 IN_CHANNELS, CLASSES = 6, 20
+BATCHES, SCANS = ["sweep-4", "room-12"], ["sweep-1", "room-1"]
 MODULES = {"spconv": "spconv.pytorch", "stand-in": "sparsepool.compat.spconv"}
 # The greatest difference in the logits, as a share of the greatest logit.
 TOLERANCE = {"float16": 2e-2, "tf32": 2e-2, "float32": 1e-4}
@@ -33,19 +34,18 @@ class Variant(NamedTuple):
     repeated_rows: float = 0
 
 
-def variants(library: str, workload: str, device: str) -> list[list[Variant]]:
-    """What to time, a list for each process. spconv keeps the kernels that it picks first, TF32 or not."""
-    if device == "cpu":
-        return [[Variant("float32")]] * (library != "stand-in")
-    is_batch = not workload.endswith("-1")
+def variants(library: str, workload: str, precision: str) -> list[Variant]:
+    """What one process times. spconv keeps the kernels that it picks first, so TF32 runs apart."""
     if library == "stand-in":
-        return [[Variant("float16"), Variant("float16", repeated_rows=0.02)]] * is_batch
-    half = [
-        Variant("float16"),
-        Variant("float16", stem=3),
+        wanted = precision == "float16" and workload in BATCHES
+        return [Variant(precision), Variant(precision, repeated_rows=0.02)] * wanted
+    if precision != "float16":
+        return [Variant(precision)]
+    return [
+        Variant(precision),
+        Variant(precision, stem=3),
         *[Variant("bfloat16")] * (library == "sparsepool"),
     ]
-    return [half, *[[Variant("float32")], [Variant("tf32")]] * is_batch]
 
 
 class Ours(sp.models.UNet):
@@ -130,6 +130,7 @@ def logits(variant: Variant) -> np.ndarray:
         torch.set_num_threads(1)  # On more, its CPU build has a race.
     result = Bench.current.steps(variant, "infer")[0]()
     torch.set_num_threads(threads)
+    torch.cuda.empty_cache()
     return result.float().cpu().numpy()
 
 
@@ -139,43 +140,44 @@ def measure(variant: Variant, mode: str) -> dict[str, float]:
     return timing.measure(bench.steps(variant, mode), bench.device, rounds)
 
 
-def run(workload: str, libraries: list[str], device: str) -> list[dict[str, Any]]:
-    batches = [workloads.batch(workload, seed) for seed in range(3)]
-    jobs = [
-        (library, group, timing.fresh_process(Bench, library, device, group[0].precision, batches))
-        for library in libraries
-        for group in variants(library, workload, device)
-    ]
-    timing.await_all([process for *_, process in jobs])
-    rows, references = [], {}
-    for library, group, process in jobs:
-        precision = group[0].precision
-        trains = device == "cuda" or library != "spconv"
-        notes = {"first_step_ms": round(process.submit(first_step, group[0]).result())} if trains else {}
-        actual = process.submit(logits, group[0]).result()
-        expected = references.setdefault(precision, actual)
-        if expected is not actual:
-            notes["logits_differ_by"] = error = float(
-                f"{abs(actual - expected).max() / abs(expected).max():.2g}"
-            )
-            if not error <= TOLERANCE[precision]:
-                raise SystemExit(
-                    f"{library} and {libraries[0]} give other logits on {workload}: off by {error}."
-                )
-        for variant in group:
+@functools.cache
+def batches_of(workload: str) -> list[workloads.Batch]:
+    return [workloads.batch(workload, seed) for seed in range(3)]
+
+
+def run(workload: str, precision: str, libraries: list[str], device: str) -> list[dict[str, Any]]:
+    batches = batches_of(workload)
+    plans = {name: plan for name in libraries if (plan := variants(name, workload, precision))}
+    processes = {name: timing.fresh_process(Bench, name, device, precision, batches) for name in plans}
+    timing.await_all(list(processes.values()))
+    modes = {name: ["infer"] if (name, device) == ("spconv", "cpu") else ["train", "infer"] for name in plans}
+
+    notes: dict[str, dict[str, float]] = {name: {} for name in plans}
+    expected = None
+    for name, process in processes.items():
+        if "train" in modes[name]:
+            notes[name]["first_step_ms"] = round(process.submit(first_step, plans[name][0]).result())
+        actual = process.submit(logits, plans[name][0]).result()
+        expected = actual if expected is None else expected
+        error = float(abs(actual - expected).max() / abs(expected).max())
+        if not error <= TOLERANCE[precision]:
+            raise SystemExit(f"On {workload}, the logits of {name} and {libraries[0]} differ by {error:.2g}.")
+        notes[name]["logits_differ_by"] = float(f"{error:.2g}")
+
+    rows = []
+    for name, process in processes.items():
+        for variant in plans[name]:
             row = {
                 "workload": workload,
                 "sites": len(batches[0].coords),
-                "library": library,
+                "library": name,
                 **variant._asdict(),
             }
-            row |= {
-                mode: process.submit(measure, variant, mode).result()
-                for mode in ["train"] * trains + ["infer"]
-            }
-            rows.append(row | notes)
-            notes = {}
+            times = {mode: process.submit(measure, variant, mode).result() for mode in modes[name]}
+            rows.append(row | times | notes.pop(name, {}))
             print(rows[-1], flush=True)
+        process.submit(torch.cuda.empty_cache).result()
+    for process in processes.values():
         process.shutdown()
     return rows
 
@@ -184,14 +186,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default=timing.default_device())
     parser.add_argument("--workloads", nargs="+")
-    parser.add_argument(
-        "--libraries", nargs="+", choices=["sparsepool", *MODULES], default=["sparsepool", *MODULES]
-    )
+    libraries = ["sparsepool", *MODULES]
+    parser.add_argument("--libraries", nargs="+", choices=libraries, default=libraries)
     args = parser.parse_args()
-    names = args.workloads or ["room-12", "sweep-4"] * (args.device == "cuda") + ["room-1", "sweep-1"]
+    if args.device == "cpu":
+        runs = [(name, "float32") for name in args.workloads or SCANS]
+    else:
+        names = args.workloads or BATCHES + SCANS
+        runs = [(name, "float16") for name in names]
+        runs += [(name, precision) for name in names if name in BATCHES for precision in ("float32", "tf32")]
     rows: list[dict[str, Any]] = []
-    for name in names:
-        rows += run(name, args.libraries, args.device)
+    for workload, precision in runs:
+        rows += run(workload, precision, args.libraries, args.device)
         timing.save("unet", args.device, rows)
 
 

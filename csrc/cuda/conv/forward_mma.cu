@@ -47,7 +47,8 @@ __device__ __forceinline__ void multiply(Math<T, true>, const char* weights, con
   }
 }
 
-// The same sums in the same registers, without the tensor cores.
+// The same sums without the tensor cores. Neighbouring lanes share a column here, not a row: the weights are
+// most of the loads, and shared memory serves a load faster if neighbours ask for the same address.
 template <int N>
 __device__ __forceinline__ void multiply(Math<float, false>, const char* weights, const char* features,
                                          Sums<N> (&sums)[2]) {
@@ -58,12 +59,12 @@ __device__ __forceinline__ void multiply(Math<float, false>, const char* weights
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       a[i] = *reinterpret_cast<const float4*>(features + 8 * i * kRowBytes +
-                                              swizzled<kRowBytes>(lane / 4, chunk));
+                                              swizzled<kRowBytes>(lane % 8, chunk));
     }
 #pragma unroll
     for (int j = 0; j < N / 4; ++j) {
       const char* row = weights + (j / 2 * 8 + j % 2) * kRowBytes;
-      const float4 b = *reinterpret_cast<const float4*>(row + swizzled<kRowBytes>(lane % 4 * 2, chunk));
+      const float4 b = *reinterpret_cast<const float4*>(row + swizzled<kRowBytes>(lane / 8 * 2, chunk));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         float& sum = sums[i / 2].values[j / 2 * 4 + i % 2 * 2 + j % 2];
@@ -173,6 +174,11 @@ __global__ void __launch_bounds__(kThreads, N > 96 ? 2 : 3)
   // Not unrolled, which halves the code: the second sums move into the place of the first.
 #pragma unroll 1
   for (int i = 0; i < 2; ++i) {
+    if constexpr (!M::kTensorCores) {
+#pragma unroll
+      for (float& sum : sums[0].values)
+        sum = __shfl_sync(kAllLanes, sum, threadIdx.x % 4 * 8 + threadIdx.x % 32 / 4);
+    }
     sums[0].template store<T>(args, rows[0], tiling.column() * N, shared.affine);
     sums[0] = sums[1], rows[0][0] = rows[1][0], rows[0][1] = rows[1][1];
   }
