@@ -24,6 +24,10 @@ class Classes:
             or not all(0 <= i <= LARGEST_ID for i in self.ids)
         ):
             raise ValueError(f"class ids must be different numbers from 0 to {LARGEST_ID}, got {self.ids}")
+        if not all(0 <= further <= LARGEST_ID and main in self.ids for further, main in self.merged):
+            raise ValueError(
+                f"merged must pair an id from 0 to {LARGEST_ID} with one of {self.ids}, got {self.merged}"
+            )
         if len(self.names) != len(self.ids):
             raise ValueError(
                 f"names must have one entry for each of {len(self.ids)} ids, got {len(self.names)}"
@@ -34,11 +38,14 @@ class Classes:
 
     def index(self, labels: np.ndarray) -> np.ndarray:
         """Each label's place in `ids`, or -1 for a label that is none of the classes."""
+        labels = np.asarray(labels)
+        if labels.dtype.kind not in "iu":
+            raise TypeError(f"labels must be integers, got {labels.dtype}")
         table = np.full(LARGEST_ID + 2, -1)
         table[list(self.ids)] = range(len(self))
         for further, main in self.merged:
             table[further] = table[main]
-        return table[np.clip(labels, -1, LARGEST_ID + 1)]
+        return table[np.clip(labels.astype(np.int64, copy=False), -1, LARGEST_ID + 1)]
 
 
 def _classes(names: dict[int, str], merged: dict[int, int]) -> Classes:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from . import layouts
+from .classes import LARGEST_ID
 from .cloud import Cloud
 from .formats import las, ply
 from .formats.columns import RGB, XYZ, Columns
@@ -79,6 +80,14 @@ def write_scannet(folder: str | os.PathLike[str], name: str, cloud: Cloud) -> No
     """Write a cloud with colours as the scan `name` of a ScanNet download in `folder`. It gets no faces."""
     if cloud.colors is None:
         raise ValueError("cloud must have colors, as ScanNet's scans do")
+    if cloud.labels is not None and ((cloud.labels < 0) | (cloud.labels > LARGEST_ID)).any():
+        raise ValueError(
+            f"cloud's labels must be from 0 to {LARGEST_ID}, got {cloud.labels.min()} to {cloud.labels.max()}"
+        )
+    if not ((cloud.colors >= 0) & (cloud.colors <= 1)).all():
+        raise ValueError(
+            f"cloud's colors must be from 0 to 1, got {cloud.colors.min()} to {cloud.colors.max()}"
+        )
     scan = Path(folder, "scans", name)
     scan.mkdir(parents=True, exist_ok=True)
     columns = _vertices(cloud.points.astype(np.float32), _to_bytes(cloud.colors))

@@ -58,7 +58,7 @@ def _name(number: int, paths: Sequence[Path]) -> str:
 def count_classes(summaries: Sequence[Summary], classes: Classes, role: str) -> np.ndarray:
     """The points of each class. There must be some."""
     labels = sum((summary.labels for summary in summaries), Counter[int]())
-    places = classes.index(np.array(list(labels)))
+    places = classes.index(np.array(list(labels), np.int64))
     counts = np.bincount(places + 1, list(labels.values()), len(classes) + 1)[1:]
     if not counts.any():
         raise ValueError(

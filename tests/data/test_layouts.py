@@ -106,3 +106,12 @@ def test_labels_outside_the_classes_are_ignored():
     assert SCANNET20.index(np.array([1, 39, 0, 13, -100, 1 << 40])).tolist() == [0, 19, -1, -1, -1, -1]
     with pytest.raises(ValueError, match="different numbers"):
         Classes((1, 1), ("a", "b"))
+
+
+def test_classes_take_labels_of_any_integer_type_and_no_other():
+    assert SCANNET20.index(np.array([1, 39, 255], np.uint8)).tolist() == [0, 19, -1]
+    with pytest.raises(TypeError, match="integers"):
+        SCANNET20.index(np.array([1.5]))
+    for merged in (-1, 1), (2, 3):
+        with pytest.raises(ValueError, match="merged"):
+            Classes((1,), ("a",), (merged,))

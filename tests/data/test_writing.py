@@ -2,7 +2,7 @@ import laspy
 import numpy as np
 import pytest
 
-from sparsepool.data import read
+from sparsepool.data import Cloud, read, write_scannet
 from sparsepool.data.formats import ply
 from sparsepool.data.writing import atomically, check_writable, write_labels
 
@@ -85,3 +85,10 @@ def test_failed_write_leaves_the_old_file(tmp_path):
         partial.write_text("ne")
         raise OSError("the disk is full")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(("color", "label"), [(255, 1), (-0.5, 1), (np.nan, 1), (1, -1), (1, 65536)])
+def test_values_that_a_scannet_file_would_wrap_are_refused(tmp_path, color, label):
+    with pytest.raises(ValueError, match="must be from 0 to"):
+        write_scannet(tmp_path, "a", Cloud(np.zeros((1, 3)), np.full((1, 3), color), np.array([label])))
+    assert not list(tmp_path.iterdir())
