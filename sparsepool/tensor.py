@@ -9,19 +9,28 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import register_pytree_node
 
+from sparsepool.checks import FLOATS, check_floats, check_integer, check_tensor
 from sparsepool.kernels.eager import eager
 from sparsepool.kernels.tables import Box
 from sparsepool.rules.geometry import MAX_DIMS, check_box
 from sparsepool.rules.site_list import SiteList
 from sparsepool.rules.sites import Sites, Step, make_sites
 
+# Those that torch can index, join and add.
+_TYPES = FLOATS | {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+
 
 def check_features(features: Tensor, coords: Tensor) -> None:
-    if not isinstance(features, Tensor):
-        raise TypeError(f"features must be a tensor, got {type(features).__name__}.")
-    if features.dim() != 2 or features.shape[0] != coords.shape[0]:
+    if not isinstance(features, Tensor) or features.layout != torch.strided or features.dtype not in _TYPES:
+        found = check_tensor("features", features).dtype
+        raise TypeError(
+            f"features is {found}; expected floats of 16 to 64 bits, signed integers, uint8 or bool."
+        )
+    shape = features.shape
+    if len(shape) != 2 or shape[0] != coords.shape[0] or shape[1] >= 2**31:
         raise ValueError(
-            f"features must be [{coords.shape[0]}, channels], a row a site; got {list(features.shape)}."
+            f"features must be [{coords.shape[0]}, channels], a row a site and under 2^31 channels; "
+            f"got {list(shape)}."
         )
     if features.device != coords.device:
         raise ValueError(f"features are on {features.device} and coords on {coords.device}; move one.")
@@ -75,8 +84,9 @@ class SparseTensor:
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features on the same sites, with the same cached tables."""
-        check_features(features, self.coords)
-        return on_sites(features, self._sites, self._steps)
+        sites = self._sites
+        check_features(features, sites.list.coords)
+        return on_sites(features, sites, self._steps)
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
         """As `Tensor.to` for the features. The sites follow them to their device."""
@@ -120,9 +130,7 @@ class SparseTensor:
     @staticmethod
     def from_dense(t: Tensor) -> "SparseTensor":
         """The sites of `[B, C, *spatial_shape]` where any channel is not 0."""
-        if not isinstance(t, Tensor):
-            raise TypeError(f"t must be a tensor, got {type(t).__name__}.")
-        if not 3 <= t.dim() <= 2 + MAX_DIMS:
+        if not 3 <= check_tensor("t", t).dim() <= 2 + MAX_DIMS:
             raise ValueError(f"t must be [B, C, *shape] with 1 to {MAX_DIMS} axes, got {list(t.shape)}.")
         coords = (t != 0).any(1).nonzero()
         return SparseTensor(t.movedim(1, -1)[coords.unbind(1)], coords, t.shape[2:], t.shape[0], check=False)
@@ -160,6 +168,11 @@ register_pytree_node(SparseTensor, lambda x: ([x.features], (x._sites, x._steps)
 def check_sparse(name: str, x: SparseTensor) -> None:
     if not isinstance(x, SparseTensor):
         raise TypeError(f"{name} must be a SparseTensor, got {type(x).__name__}.")
+
+
+def features_of(name: str, value: Any) -> Tensor:
+    """A sparse tensor's floating-point features, or a plain tensor itself."""
+    return check_floats(name, value.features if isinstance(value, SparseTensor) else value)
 
 
 def check_same_sites(name: str, a: Sites, b: Sites) -> None:
@@ -203,6 +216,7 @@ def collate(tensors: Sequence[SparseTensor]) -> SparseTensor:
         raise ValueError(
             f"tensors must agree in (axes, channels, device, bounded grid), got {sorted(kinds)}."
         )
+    check_integer("the joined batch_size", sum(x.batch_size for x in tensors), 1)
     parts, boxes, batch_size = [], [], 0
     for x in tensors:
         parts.append(torch.cat([x.coords[:, :1] + batch_size, x.coords[:, 1:]], dim=1))

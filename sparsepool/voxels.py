@@ -9,13 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsepool.checks import (
+    INT32,
+    INT64,
+    check_channels,
+    check_choice,
+    check_device,
+    check_floats,
+    check_integer,
+    check_number,
+)
 from sparsepool.functional.active_pooling import pool_groups
-from sparsepool.functional.checks import check_choice, check_device, check_floats, check_integer, check_number
 from sparsepool.kernels.active_pooling import Groups
 from sparsepool.kernels.eager import eager
 from sparsepool.kernels.tables import Box
 from sparsepool.rules.arrays import as_integers, as_tensor
-from sparsepool.rules.geometry import INT32, MAX_DIMS, check_box
+from sparsepool.rules.geometry import MAX_DIMS, check_box
 from sparsepool.rules.pooling import distinct_sites
 from sparsepool.rules.site_list import SiteList
 from sparsepool.rules.sites import Sites, make_sites
@@ -62,7 +71,7 @@ def voxelize(
         reduce: "mean", "sum", "max", "first" or "last". Each carries gradients.
     """
     check_choice("reduce", reduce, _REDUCTIONS)
-    ignore_index = check_integer("ignore_index", ignore_index)
+    ignore_index = check_integer("ignore_index", ignore_index, INT64[0], INT64[-1])
     device = _shared_device(points=points, features=features, batch=batch, labels=labels)
     points = as_tensor("points", points)
     if points.ndim != 2 or not 1 <= points.shape[1] <= MAX_DIMS or len(points) not in INT32:
@@ -110,6 +119,7 @@ def _shared_device(**arguments: Any) -> torch.device:
 def _checked_features(features: Tensor, rows: int) -> Tensor:
     if check_floats("features", features).ndim != 2 or len(features) != rows:
         raise ValueError(f"features has shape {list(features.shape)}; expected [{rows}, C].")
+    check_channels("features", features.shape[1])
     return features
 
 

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from sparsepool import functional
+from sparsepool.checks import check_choice, check_floats, check_integer, check_number
 from sparsepool.functional.batch_norm import apply_norm
-from sparsepool.functional.checks import check_choice, check_integer, check_number, features_of
 from sparsepool.kernels.eager import eager
+from sparsepool.kernels.focal_loss import REDUCTIONS
 from sparsepool.nn.batch_norm import state_of
 from sparsepool.nn.module import SparseModule
-from sparsepool.tensor import SparseTensor
+from sparsepool.tensor import SparseTensor, features_of
 
 __all__ = ["PSAMask", "SoftmaxFocalLoss", "SyncBatchNorm", "softmax_focal_loss"]
 
@@ -73,7 +74,7 @@ def softmax_focal_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """Our softmax focal loss, except that the mean divides by all rows, ignored ones included."""
-    if reduction != "mean":
+    if check_choice("reduction", reduction, REDUCTIONS) != "mean":
         return functional.softmax_focal_loss(input, target, gamma, alpha, weight, reduction)
     return functional.softmax_focal_loss(input, target, gamma, alpha, weight, "sum") / max(target.numel(), 1)
 
@@ -88,7 +89,7 @@ class SoftmaxFocalLoss(SparseModule):
     ) -> None:
         super().__init__()
         self.gamma, self.alpha, self.reduction = gamma, alpha, reduction
-        self.register_buffer("weight", weight)
+        self.register_buffer("weight", None if weight is None else check_floats("weight", weight))
 
     def forward(self, input: Tensor | SparseTensor, target: Tensor) -> Tensor:
         return softmax_focal_loss(input, target, self.gamma, self.alpha, self.weight, self.reduction)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsepool.functional.checks import check_choice, check_floats
+from sparsepool.checks import check_choice, check_floats, check_module
 from sparsepool.nn.conv import Convolution, _SubmanifoldConv
 
 __all__ = ["convert", "from_minkowski", "from_sparseconvnet", "from_spconv", "from_torchsparse"]
@@ -75,9 +75,13 @@ def convert(
     It converts each convolution's `weight` or `kernel`, flattens its bias, and takes the `bn` out of the keys
     of MinkowskiEngine's batch norms. All else is passed on, so that strict loading reports what is left over.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module.")
-    modules = dict(model.named_modules(remove_duplicate=False))
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(
+            f"state_dict is a {type(state_dict).__name__}; expected a mapping of keys to tensors."
+        )
+    if not callable(converter):
+        raise TypeError(f"converter is {converter!r}; expected a function such as from_spconv.")
+    modules = dict(check_module("model", model).named_modules(remove_duplicate=False))
     converted = {}
     for key, value in state_dict.items():
         *path, name = key.split(".")

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsepool.functional.checks import check_choice, check_device, check_floats, features_of
+from sparsepool.checks import check_channels, check_choice, check_device, check_floats, check_tensor
 from sparsepool.kernels import active_pooling as kernels
 from sparsepool.kernels.active_pooling import Groups
 from sparsepool.kernels.eager import eager
 from sparsepool.rules.arrays import as_integers
 from sparsepool.rules.pooling import group_rows, samples
-from sparsepool.tensor import SparseTensor, check_sparse
+from sparsepool.tensor import SparseTensor, check_sparse, features_of
 
 
 @eager
@@ -34,7 +34,7 @@ def active_pooling(
     check_mode(mode)
     values = features_of("features", features)
     if table is not None:
-        return _pool_by_table(values, _as_table(table, values.device), mode)
+        return _pool_by_table(check_tensor("features", values), _as_table(table, values.device), mode)
     if not isinstance(features, SparseTensor):
         raise TypeError("table is missing. For plain features, build one with rules.active_pooling_table.")
     return pool_groups(values, samples(features._sites), mode)
@@ -49,6 +49,7 @@ def broadcast(pooled: Tensor, x: SparseTensor) -> SparseTensor:
         raise ValueError(
             f"pooled has shape {list(pooled.shape)}; expected [{x.batch_size}, C], a row for each sample."
         )
+    check_channels("pooled", pooled.shape[1])
     check_device("pooled", pooled, "x", x.features)
     return x.with_features(spread_groups(pooled, samples(x._sites)))
 
@@ -76,8 +77,8 @@ def _as_table(table: Any, device: torch.device) -> Tensor:
 
 
 def _pool_by_table(features: Tensor, table: Tensor, mode: str) -> Tensor:
-    if features.ndim != 2 or features.shape[0] >= 2**31:
-        raise ValueError(f"features has shape {list(features.shape)}; expected [N, C] with N under 2^31.")
+    if features.ndim != 2 or max(features.shape) >= 2**31:
+        raise ValueError(f"features has shape {list(features.shape)}; expected [N, C] with both under 2^31.")
     rows = features.shape[0]
     # What does not fit int32 must stay out of range, and not wrap round into it.
     narrow = table if table.dtype == torch.int32 else table.clamp(-1, 2**31 - 1).int()

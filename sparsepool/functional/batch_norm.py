@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsepool.functional.checks import check_number, check_vector, features_of
+from sparsepool.checks import check_number, check_vector
 from sparsepool.functional.graph import differentiable_once
 from sparsepool.kernels import batch_norm as kernels
 from sparsepool.kernels.backends import KERNEL_DTYPES
 from sparsepool.kernels.eager import eager
-from sparsepool.tensor import SparseTensor
+from sparsepool.tensor import SparseTensor, features_of
 
 
 class Settings(NamedTuple):
@@ -141,10 +141,13 @@ class _BatchNorm(torch.autograd.Function):
 def apply_norm(x: SparseTensor | Tensor, state: NormState, relu: bool = False) -> Any:
     """Normalise a SparseTensor's rows, or `[N, C]` or `[N, C, *]` over all but the channels."""
     features = features_of("x", x)
-    if features.dim() < 2 or not features.shape[1]:
-        raise ValueError(f"x is {list(features.shape)}; expected [N, C] or [N, C, *], with C at least 1.")
-    weight, bias, settings = check_norm(state, features.shape[1], features)
-    rows = (features if features.dim() == 2 else features.movedim(1, -1).flatten(0, -2)).contiguous()
+    shape = features.shape
+    if len(shape) < 2 or not 0 < shape[1] < 2**31:
+        raise ValueError(
+            f"x is {list(shape)}; expected [N, C] or [N, C, *], with C at least 1 and under 2^31."
+        )
+    weight, bias, settings = check_norm(state, shape[1], features)
+    rows = (features if len(shape) == 2 else features.movedim(1, -1).flatten(0, -2)).contiguous()
     if torch.is_grad_enabled():
         out = _BatchNorm.apply(rows, weight, bias, settings, relu)
     else:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsepool.checks import FLOATS, check_channels, check_device, check_floats, check_integer, check_vector
 from sparsepool.functional import routes
 from sparsepool.functional.batch_norm import NormState, Settings, check_norm, norm_backward, norm_forward
-from sparsepool.functional.checks import check_device, check_floats, check_integer, check_vector
 from sparsepool.functional.graph import differentiable_once, direct_apply, graph_is_retained
 from sparsepool.functional.groups import bundles, depthwise
 from sparsepool.functional.routes import Route
@@ -71,7 +71,7 @@ _apply_conv = direct_apply(_Conv)
 
 def kernel_size_of(x: SparseTensor, weight: Tensor, groups: int) -> tuple[int, ...]:
     """Check a weight's shape against its input."""
-    if not (isinstance(x, SparseTensor) and isinstance(weight, Tensor) and weight.is_floating_point()):
+    if not (isinstance(x, SparseTensor) and isinstance(weight, Tensor) and weight.dtype in FLOATS):
         check_sparse("x", x)
         check_floats("weight", weight)
     shape, channels, dims = weight.shape, x.features.shape[1], x._sites.dims
@@ -142,12 +142,20 @@ def convolve_groups(
     return on_sites(out, route.sites, route.steps)
 
 
+def _size_and_groups(x: SparseTensor, weight: Tensor, groups: int) -> tuple[tuple[int, ...], int]:
+    """Check what a layer checks once, when it is built."""
+    groups = check_integer("groups", groups, 1)
+    size = kernel_size_of(x, check_floats("weight", weight), groups)
+    check_channels("weight", weight.shape[0])
+    return size, groups
+
+
 @eager
 def submanifold_conv(
     x: SparseTensor, weight: Tensor, bias: Tensor | None = None, dilation: Sizes = 1, groups: int = 1
 ) -> SparseTensor:
     """Dense convolution with `padding="same"`, on the input's sites."""
-    size = kernel_size_of(x, weight, check_integer("groups", groups, 1))
+    size, groups = _size_and_groups(x, weight, groups)
     return convolve_groups(x, weight, bias, groups, routes.submanifold_route(x, size, dilation))
 
 
@@ -162,7 +170,7 @@ def conv(
     groups: int = 1,
 ) -> SparseTensor:
     """Dense convolution, on every site whose window holds an active one."""
-    size = kernel_size_of(x, weight, check_integer("groups", groups, 1))
+    size, groups = _size_and_groups(x, weight, groups)
     return convolve_groups(x, weight, bias, groups, routes.strided_route(x, size, stride, padding, dilation))
 
 
@@ -171,7 +179,7 @@ def inverse_conv(
     x: SparseTensor, weight: Tensor, bias: Tensor | None = None, groups: int = 1
 ) -> SparseTensor:
     """Dense transposed convolution back over the last strided layer, on that layer's input sites."""
-    size = kernel_size_of(x, weight, check_integer("groups", groups, 1))
+    size, groups = _size_and_groups(x, weight, groups)
     return convolve_groups(x, weight, bias, groups, routes.inverse_route(x, size))
 
 
@@ -189,6 +197,6 @@ def conv_transpose(
     target: SparseTensor | None = None,
 ) -> SparseTensor:
     """Dense transposed convolution, on every site that an active one reaches, or on `target`'s alone."""
-    size = kernel_size_of(x, weight, check_integer("groups", groups, 1))
+    size, groups = _size_and_groups(x, weight, groups)
     route = routes.transposed_route(x, size, stride, padding, output_padding, dilation, target)
     return convolve_groups(x, weight, bias, groups, route)

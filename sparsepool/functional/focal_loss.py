@@ -5,19 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsepool.functional.checks import (
+from sparsepool.checks import (
+    INT64,
+    check_channels,
     check_choice,
     check_device,
     check_floats,
     check_integer,
     check_number,
-    features_of,
+    check_tensor,
 )
 from sparsepool.functional.graph import differentiable_gradient
 from sparsepool.kernels import focal_loss as kernels
 from sparsepool.kernels.backends import serves
 from sparsepool.kernels.eager import eager
-from sparsepool.tensor import SparseTensor
+from sparsepool.tensor import SparseTensor, features_of
+
+# Far beyond any use. From about 1e9, float32's rounding of a probability near 1 overflows the power.
+_MAX_GAMMA = 1e6
 
 
 @eager
@@ -59,7 +64,7 @@ def softmax_focal_loss(
     else:
         loss = kernels.portable_softmax(rows, labels, weight, *options)
     if check:
-        _refuse_labels_past_last(labels, rows.shape[1], ignore_index)
+        _refuse_labels_past_last(labels, rows.shape[1], options[-1])
     return loss.view(target.shape) if logits.ndim > 2 and reduction == "none" else loss
 
 
@@ -95,10 +100,10 @@ def check_softmax_options(
     gamma: Any, alpha: Any, reduction: Any, ignore_index: Any
 ) -> tuple[float, float, str, int]:
     return (
-        check_number("gamma", gamma, 0),
+        check_number("gamma", gamma, 0, _MAX_GAMMA),
         check_number("alpha", alpha, 0),
         check_choice("reduction", reduction, kernels.REDUCTIONS),
-        check_integer("ignore_index", ignore_index),
+        check_integer("ignore_index", ignore_index, INT64[0], INT64[-1]),
     )
 
 
@@ -106,13 +111,15 @@ def check_sigmoid_options(alpha: Any, gamma: Any, reduction: Any) -> tuple[float
     alpha = check_number("alpha", alpha)
     if alpha != -1 and not 0 <= alpha <= 1:
         raise ValueError(f"alpha is {alpha}; expected a number from 0 to 1, or -1 for no weighting.")
-    return alpha, check_number("gamma", gamma, 0), check_choice("reduction", reduction, kernels.REDUCTIONS)
+    return (
+        alpha,
+        check_number("gamma", gamma, 0, _MAX_GAMMA),
+        check_choice("reduction", reduction, kernels.REDUCTIONS),
+    )
 
 
 def _check_target(name: str, target: Any, shape: tuple[int, ...], owner: str, logits: Tensor) -> None:
-    if not isinstance(target, Tensor):
-        raise TypeError(f"{name} is a {type(target).__name__}; expected a tensor.")
-    if target.shape != shape:
+    if check_tensor(name, target).shape != shape:
         raise ValueError(
             f"{name} has shape {list(target.shape)}; expected {list(shape)}, "
             f"to match {owner} of shape {list(logits.shape)}."
@@ -126,6 +133,7 @@ def _check_labels(logits: Tensor, target: Any, weight: Any) -> None:
     shape = logits.shape
     if len(shape) < 2 or shape[1] == 0:
         raise ValueError(f"logits has shape {list(shape)}; expected [N, C] or [N, C, *] with C at least 1.")
+    check_channels("logits", shape[1])
     _check_target("target", target, (shape[0], *shape[2:]), "logits", logits)
     if target.is_floating_point():
         raise TypeError(f"target is {target.dtype}; expected integer class labels.")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsepool.functional.checks import check_device, check_floats
+from sparsepool.checks import check_device, check_floats
 from sparsepool.functional.graph import differentiable_once
 from sparsepool.kernels.batch_norm import widened
 from sparsepool.kernels.eager import eager

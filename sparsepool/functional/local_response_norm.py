@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sparsepool.functional.checks import check_integer, check_number, features_of
+from sparsepool.checks import INT64, check_channels, check_integer, check_number
 from sparsepool.functional.graph import differentiable_gradient
 from sparsepool.kernels import local_response_norm as kernels
 from sparsepool.kernels.backends import serves
 from sparsepool.kernels.eager import eager
-from sparsepool.tensor import SparseTensor
+from sparsepool.tensor import SparseTensor, features_of
 
 Input = TypeVar("Input", Tensor, SparseTensor)
 
@@ -30,11 +30,12 @@ def local_response_norm(
     """
     features = features_of("x", x)
     size, alpha, beta, k = check_options(size, alpha, beta, k)
-    if not -features.ndim <= check_integer("dim", dim) < features.ndim:
+    dim = check_integer("dim", dim)
+    if not -features.ndim <= dim < features.ndim:
         raise ValueError(f"dim is {dim}; expected an axis of x, which has shape {list(features.shape)}.")
     if isinstance(x, SparseTensor) and dim not in (1, -1):
         raise ValueError(f"dim is {dim}; expected 1, the channels of a SparseTensor.")
-    reach = max(features.shape[dim] - 1, 0)
+    reach = max(check_channels("x", features.shape[dim]) - 1, 0)
     window = kernels.Window(min((size - 1) // 2, reach), min(size // 2, reach), k, alpha / size, beta)
     if serves(features):
         out = _LocalResponseNorm.apply(kernels.dense(features), dim, window)
@@ -45,7 +46,7 @@ def local_response_norm(
 
 def check_options(size: Any, alpha: Any, beta: Any, k: Any) -> tuple[int, float, float, float]:
     return (
-        check_integer("size", size, 1),
+        check_integer("size", size, 1, INT64[-1]),
         check_number("alpha", alpha, 0),
         check_number("beta", beta),
         check_number("k", k, 0),

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsepool.checks import check_floats
 from sparsepool.functional import routes
-from sparsepool.functional.checks import check_floats
 from sparsepool.functional.graph import differentiable_once, direct_apply, graph_is_retained
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import pooling as kernels

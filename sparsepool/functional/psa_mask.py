@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsepool.functional.checks import check_choice, check_floats
+from sparsepool.checks import check_choice, check_floats
 from sparsepool.kernels import psa_mask as kernels
 from sparsepool.kernels.backends import serves
 from sparsepool.kernels.eager import eager

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from sparsepool.checks import check_device, check_floats, check_tensor
 from sparsepool.functional.active_pooling import pool_groups
-from sparsepool.functional.checks import check_device, check_floats
 from sparsepool.kernels.eager import eager
 from sparsepool.kernels.tables import Box
 from sparsepool.rules.geometry import check_box
@@ -18,9 +18,8 @@ from sparsepool.tensor import SparseTensor, check_sparse, on_sites
 def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
     """The rows of `x` where `keep`, bool `[N]`, is true, in their order. Counting them is a host read."""
     check_sparse("x", x)
-    if not isinstance(keep, Tensor) or keep.dtype != torch.bool:
-        found = keep.dtype if isinstance(keep, Tensor) else f"a {type(keep).__name__}"
-        raise TypeError(f"keep is {found}; expected a bool tensor.")
+    if check_tensor("keep", keep).dtype != torch.bool:
+        raise TypeError(f"keep is {keep.dtype}; expected a bool tensor.")
     if keep.shape != x.coords.shape[:1]:
         raise ValueError(f"keep is {list(keep.shape)}; expected [{len(x.coords)}], one for each row of x.")
     check_device("keep", keep, "x", x.features)

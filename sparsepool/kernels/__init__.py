@@ -2,7 +2,3 @@
 
 Nothing here is public, and nothing here checks its arguments.
 """
-
-from sparsepool.kernels.backends import describe
-
-__all__ = ["describe"]

@@ -1,14 +1,22 @@
 """The residual U-Net that ScanNet papers report."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from sparsepool import nn
-from sparsepool.functional.checks import check_integer
+from sparsepool.checks import check_integer
 from sparsepool.tensor import SparseTensor, cat, check_sparse, on_sites
 
 _STEM_WIDTH = 32
+
+
+def _counts(name: str, values: Any) -> list[int]:
+    if not np.iterable(values):
+        raise TypeError(f"{name} is {values!r}; expected a sequence of integers.")
+    return [check_integer(f"each of {name}", value, 1) for value in values]
 
 
 def _block(conv: type, in_channels: int, out_channels: int, *sizes: int, relu: bool = True) -> nn.ConvBlock:
@@ -49,8 +57,7 @@ class UNet(nn.SparseModule):
         stem_kernel: int = 5,
     ) -> None:
         super().__init__()
-        widths = [check_integer("each of widths", width, 1) for width in widths]
-        depths = [check_integer("each of depths", depth, 1) for depth in depths]
+        widths, depths = _counts("widths", widths), _counts("depths", depths)
         if len(widths) != len(depths) or len(widths) % 2 or not widths:
             raise ValueError(
                 f"widths has {len(widths)} entries and depths {len(depths)}; expected two each a level."

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from sparsepool.checks import check_dtype, check_integer, check_module, check_number
 from sparsepool.functional.batch_norm import NormState, Settings, apply_norm
-from sparsepool.functional.checks import check_integer, check_number
 from sparsepool.kernels.eager import eager
 from sparsepool.nn.module import SparseModule, weight_and_bias
 from sparsepool.tensor import SparseTensor
@@ -40,7 +40,7 @@ class BatchNorm(SparseModule):
         channels, eps = check_integer("channels", channels, 1), check_number("eps", eps, 0)
         momentum = None if momentum is None else check_number("momentum", momentum, 0, 1)
         self.state: _BatchNorm = nn.BatchNorm1d(
-            channels, eps, momentum, affine, track_running_stats, device, dtype
+            channels, eps, momentum, affine, track_running_stats, device, check_dtype(dtype)
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -89,8 +89,7 @@ class SyncBatchNorm(BatchNorm):
     @classmethod
     def convert(cls, model: nn.Module, process_group: Any = None) -> nn.Module:
         """Swap every batch norm in `model`, ours or torch's, for one of these. State and keys stay."""
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module.")
+        check_module("model", model)
         if not isinstance(model, BatchNorm | _BatchNorm):
             for name, child in list(model._modules.items()):
                 if child is not None:

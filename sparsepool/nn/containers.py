@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from sparsepool.checks import check_module
 from sparsepool.functional.batch_norm import apply_norm
 from sparsepool.functional.conv import computed_features, convolve, kernel_size_of
 from sparsepool.kernels.eager import call_eagerly, eager
@@ -81,10 +82,7 @@ class ConvBlock(SparseModule):
 
     def __init__(self, conv: nn.Module, norm: nn.Module, relu: bool = True) -> None:
         super().__init__()
-        for name, module in ("conv", conv), ("norm", norm):
-            if not isinstance(module, nn.Module):
-                raise TypeError(f"{name} is a {type(module).__name__}; expected a torch.nn.Module.")
-        self.conv, self.norm, self.relu = conv, norm, bool(relu)
+        self.conv, self.norm, self.relu = check_module("conv", conv), check_module("norm", norm), bool(relu)
 
     def forward(self, x: SparseTensor, residual: SparseTensor | None = None) -> SparseTensor:
         if torch.compiler.is_dynamo_compiling():

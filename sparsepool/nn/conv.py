@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from sparsepool.checks import check_dtype, check_integer
 from sparsepool.functional import routes
-from sparsepool.functional.checks import check_integer
 from sparsepool.functional.conv import convolve_groups, kernel_size_of
 from sparsepool.functional.routes import Route
 from sparsepool.kernels.eager import call_eagerly, eager
@@ -23,21 +23,28 @@ class Convolution(SparseModule):
     _shown: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
-        self, in_channels: int, out_channels: int, kernel_size: Sizes, groups: int, bias: bool, **factory: Any
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        groups: int,
+        bias: bool,
+        device: Any,
+        dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        self.in_channels = check_integer("in_channels", in_channels, 1)
-        self.out_channels = check_integer("out_channels", out_channels, 1)
-        self.groups = check_integer("groups", groups, 1)
+        self.in_channels = in_channels = check_integer("in_channels", in_channels, 1)
+        self.out_channels = out_channels = check_integer("out_channels", out_channels, 1)
+        self.groups = groups = check_integer("groups", groups, 1)
         if in_channels % groups or out_channels % groups:
             raise ValueError(
                 f"groups is {groups}; expected a divisor of both {in_channels} and {out_channels}."
             )
         self.kernel_size = submanifold_geometry(self._dims, kernel_size, 1).size
         shape = (out_channels, *self.kernel_size, in_channels // groups)
-        self.weight = nn.Parameter(torch.empty(shape, **factory))
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=check_dtype(dtype)))
         self.bias: Tensor | None
-        self.register_parameter("bias", nn.Parameter(torch.empty(out_channels, **factory)) if bias else None)
+        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -83,7 +90,7 @@ class _SubmanifoldConv(Convolution):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, groups, bias, device=device, dtype=dtype)
+        super().__init__(in_channels, out_channels, kernel_size, groups, bias, device, dtype)
         self.dilation = submanifold_geometry(self._dims, kernel_size, dilation).dilation
 
     def _route(self, x: SparseTensor, size: tuple[int, ...]) -> Route:
@@ -109,7 +116,7 @@ class _Conv(Convolution):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, groups, bias, device=device, dtype=dtype)
+        super().__init__(in_channels, out_channels, kernel_size, groups, bias, device, dtype)
         geometry = strided_geometry(self._dims, kernel_size, stride, padding, dilation)
         _, self.stride, self.padding, self.dilation = geometry
 
@@ -131,7 +138,7 @@ class _InverseConv(Convolution):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, groups, bias, device=device, dtype=dtype)
+        super().__init__(in_channels, out_channels, kernel_size, groups, bias, device, dtype)
 
     def _route(self, x: SparseTensor, size: tuple[int, ...]) -> Route:
         return routes.inverse_route(x, size)
@@ -157,7 +164,7 @@ class _ConvTranspose(Convolution):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, groups, bias, device=device, dtype=dtype)
+        super().__init__(in_channels, out_channels, kernel_size, groups, bias, device, dtype)
         geometry = strided_geometry(self._dims, kernel_size, stride, padding, dilation)
         _, self.stride, self.padding, self.dilation = geometry
         self.output_padding = routes.check_output_padding(output_padding, self.stride, self.dilation)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from sparsepool.functional.checks import check_floats
+from sparsepool.checks import check_floats
 from sparsepool.functional.focal_loss import check_softmax_options, softmax_focal_loss
 from sparsepool.nn.module import SparseModule
 from sparsepool.tensor import SparseTensor

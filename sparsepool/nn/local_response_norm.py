@@ -1,6 +1,6 @@
 """Local response normalisation across channels."""
 
-from sparsepool.functional.checks import check_integer
+from sparsepool.checks import check_integer
 from sparsepool.functional.local_response_norm import Input, check_options, local_response_norm
 from sparsepool.nn.module import SparseModule
 

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsepool.checks import check_tensor
+
 
 def as_tensor(name: str, value: Any) -> Tensor:
     """A tensor of real numbers as it is, or a copy of such an array, whatever its strides and byte order."""
@@ -14,7 +16,7 @@ def as_tensor(name: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor) or value.is_complex():
         found = value.dtype if isinstance(value, Tensor | np.ndarray) else f"a {type(value).__name__}"
         raise TypeError(f"{name} is {found}; expected an array or tensor of real numbers.")
-    return value
+    return check_tensor(name, value)
 
 
 def as_integers(name: str, value: Any) -> Tensor:

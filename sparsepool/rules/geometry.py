@@ -2,36 +2,25 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sparsepool.checks import INT32, check_integer
 from sparsepool.kernels.tables import Axes, Box, Geometry
 
 Sizes = int | Sequence[int]
 
 MAX_DIMS = 4
 MAX_OFFSETS = 32_768
-INT32 = range(-(2**31), 2**31)
-
-
-def integer(name: str, value: Any, least: int, most: int = INT32[-1]) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}.") from None
-    if not least <= number <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, got {number}.")
-    return number
 
 
 def per_axis(name: str, sizes: Any, dims: int, least: int, most: int = INT32[-1]) -> Axes:
     """An integer for each axis, from one for all or one each."""
     if not hasattr(sizes, "__len__") or getattr(sizes, "ndim", 1) == 0:
-        return (integer(name, sizes, least, most),) * dims
+        return (check_integer(name, sizes, least, most),) * dims
     if len(sizes) != dims:
         raise ValueError(f"{name} must be an integer or one for each of the {dims} axes, got {sizes!r}.")
-    return tuple(integer(name, size, least, most) for size in sizes)
+    return tuple(check_integer(name, size, least, most) for size in sizes)
 
 
 def _remembered(build: Callable[..., Geometry]) -> Callable[..., Geometry]:

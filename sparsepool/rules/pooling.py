@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsepool.checks import INT32, check_integer
 from sparsepool.kernels.active_pooling import Groups
 from sparsepool.kernels.eager import eager
 from sparsepool.rules.arrays import as_integers
-from sparsepool.rules.geometry import INT32, integer
 from sparsepool.rules.rulebook import Array
 from sparsepool.rules.site_list import SiteList, check_coords
 from sparsepool.rules.sites import Sites
@@ -53,7 +53,7 @@ def active_pooling_table(coords: Array, batch_size: int | None = None) -> Array:
     check_coords(integers)
     owners = integers[:, 0]
     least, greatest = torch.stack(owners.aminmax()).tolist() if len(owners) else (0, 0)
-    limit = INT32[-1] if batch_size is None else integer("batch_size", batch_size, 1)
+    limit = INT32[-1] if batch_size is None else check_integer("batch_size", batch_size, 1)
     if least < 0 or greatest >= limit:
         raise ValueError(f"coords has batch indices from {least} to {greatest}; expected 0 to {limit - 1}.")
     count = greatest + 1 if batch_size is None else limit

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparsepool.kernels import rules_numpy
 from sparsepool.kernels.eager import eager
+from sparsepool.rules.arrays import as_tensor
 from sparsepool.rules.geometry import Sizes, strided_geometry, submanifold_geometry
 from sparsepool.rules.links import Links
 from sparsepool.rules.sites import Sites, make_sites
@@ -57,8 +58,7 @@ class Rulebook(Generic[Array]):
 def _sites(coords: np.ndarray | Tensor, spatial_shape: Sequence[int] | None = None) -> Sites:
     if not isinstance(coords, np.ndarray):
         return make_sites(coords, spatial_shape)
-    native = np.array(coords, dtype=coords.dtype.newbyteorder("="), order="C")
-    return make_sites(torch.from_numpy(native), spatial_shape, builder=rules_numpy)
+    return make_sites(as_tensor("coords", coords), spatial_shape, builder=rules_numpy)
 
 
 @eager

@@ -5,16 +5,16 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from sparsepool.checks import INT32, check_tensor
 from sparsepool.kernels import rules, rules_numpy
 from sparsepool.kernels.backends import serves_device
 from sparsepool.kernels.cache import Cache
 from sparsepool.kernels.tables import Box, Sorted
-from sparsepool.rules.geometry import INT32, MAX_DIMS, check_box
+from sparsepool.rules.geometry import MAX_DIMS, check_box
 
 
 def check_coords(coords: Tensor) -> None:
-    if not isinstance(coords, Tensor):
-        raise TypeError(f"coords must be a tensor, got {type(coords).__name__}.")
+    check_tensor("coords", coords)
     if coords.is_floating_point() or coords.is_complex() or coords.dtype == torch.bool:
         raise TypeError(f"coords must be integers, got {coords.dtype}. For points, use sparsepool.voxelize.")
     if coords.dim() != 2 or not 2 <= coords.shape[1] <= 1 + MAX_DIMS or coords.shape[0] >= 2**31:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sparsepool.checks import INT32, check_integer
 from sparsepool.kernels.cache import Cache
 from sparsepool.kernels.tables import Axes, Box, Geometry
-from sparsepool.rules.geometry import INT32, check_box, integer, output_box, output_shape, per_axis
+from sparsepool.rules.geometry import check_box, output_box, output_shape, per_axis
 from sparsepool.rules.links import Links
 from sparsepool.rules.site_list import SiteList, copy_coords
 
@@ -102,7 +103,7 @@ def _check_grid(
 ) -> tuple[Axes | None, int | None]:
     return (
         None if spatial_shape is None else per_axis("spatial_shape", spatial_shape, dims, 1, INT32.stop),
-        None if batch_size is None else integer("batch_size", batch_size, 1),
+        None if batch_size is None else check_integer("batch_size", batch_size, 1),
     )
 
 

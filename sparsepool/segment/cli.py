@@ -13,7 +13,7 @@ import torch
 
 import sparsepool
 from sparsepool.data.writing import LABEL_SUFFIXES
-from sparsepool.kernels import describe
+from sparsepool.kernels.backends import describe
 
 from .labelling import TILE_POINTS
 from .recipe import DEFAULTS

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsepool.checks import check_integer
 from sparsepool.compat.spconv._indices import Indices, Snapshot
 from sparsepool.compat.spconv.core import ConvAlgo, IndiceData, SparseConvTensor
 from sparsepool.compat.spconv.modules import SparseModule
 from sparsepool.functional.routes import Route
 from sparsepool.kernels.tables import Geometry
-from sparsepool.rules.geometry import MAX_DIMS, Sizes, integer, strided_geometry
+from sparsepool.rules.geometry import MAX_DIMS, Sizes, strided_geometry
 from sparsepool.rules.sites import Sites
 
 _MOST_ROWS = "max_num_voxels_during_training"
@@ -44,7 +45,7 @@ class WindowLayer(SparseModule):
         device: Any = None,
     ) -> None:
         super().__init__(name)
-        self.ndim = integer("ndim", ndim, 1, MAX_DIMS)
+        self.ndim = check_integer("ndim", ndim, 1, MAX_DIMS)
         self.kernel_size, self.stride, self.padding, self.dilation = map(list, strided_geometry(ndim, *sizes))
         self.indice_key, self.algo = indice_key, algo or ConvAlgo.MaskImplicitGemm
         self.record_voxel_count = record_voxel_count

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sparsepool.checks import check_dtype, check_floats, check_integer, check_vector
 from sparsepool.compat.spconv._indices import Indices, Snapshot
 from sparsepool.compat.spconv._repeats import RepeatConv, RepeatLinks, distinct
 from sparsepool.compat.spconv._window import WindowLayer, moved, route_between
@@ -13,7 +14,6 @@ from sparsepool.compat.spconv.core import ConvAlgo, IndiceData, SparseConvTensor
 from sparsepool.compat.spconv.modules import FUSIBLE
 from sparsepool.functional.active_pooling import pool_groups, spread_groups
 from sparsepool.functional.batch_norm import NormState, apply_norm
-from sparsepool.functional.checks import check_floats, check_integer, check_vector
 from sparsepool.functional.conv import computed_features, convolve, convolve_groups, kernel_size_of
 from sparsepool.functional.groups import bundles
 from sparsepool.functional.routes import Route, submanifold_route
@@ -79,9 +79,9 @@ class SparseConvolution(WindowLayer):
         counts_rows = record_voxel_count and not (subm or inverse)
         sizes = (kernel_size, stride, padding, dilation)
         super().__init__(ndim, sizes, indice_key, algo, counts_rows, name, device)
-        self.in_channels = check_integer("in_channels", in_channels, 1)
-        self.out_channels = check_integer("out_channels", out_channels, 1)
-        self.groups = check_integer("groups", groups, 1)
+        self.in_channels = in_channels = check_integer("in_channels", in_channels, 1)
+        self.out_channels = out_channels = check_integer("out_channels", out_channels, 1)
+        self.groups = groups = check_integer("groups", groups, 1)
         self.output_padding = list(per_axis("output_padding", output_padding, ndim, 0))
         self.subm, self.transposed, self.inverse = subm, transposed, inverse
         self.fp32_accum, self.act_alpha, self.act_beta = fp32_accum, act_alpha, act_beta
@@ -89,7 +89,7 @@ class SparseConvolution(WindowLayer):
         self.conv1x1 = max(self.kernel_size) == 1 and (subm or max(self.stride) == 1)
         self._check_arguments()
         self.weight_shape = [out_channels, *self.kernel_size, in_channels // groups]
-        self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
+        self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=check_dtype(dtype)))
         self.bias: Tensor | None
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
         self.reset_parameters()

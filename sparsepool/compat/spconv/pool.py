@@ -4,12 +4,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from sparsepool.checks import check_floats
 from sparsepool.compat.spconv._repeats import distinct
 from sparsepool.compat.spconv._window import WindowLayer, route_between
 from sparsepool.compat.spconv.core import ConvAlgo, SparseConvTensor, checked
 from sparsepool.compat.spconv.modules import SparseModule
 from sparsepool.functional.active_pooling import active_pooling, pool_groups
-from sparsepool.functional.checks import check_floats
 from sparsepool.functional.pooling import pool
 from sparsepool.functional.routes import Route
 from sparsepool.kernels.active_pooling import Groups

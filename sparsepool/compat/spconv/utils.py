@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsepool.functional.checks import check_floats, check_integer
+from sparsepool.checks import check_floats, check_integer
 from sparsepool.kernels.tables import Box
 from sparsepool.rules.geometry import MAX_DIMS, check_box
 from sparsepool.rules.pooling import distinct_sites
