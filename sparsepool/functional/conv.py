@@ -16,9 +16,10 @@ from sparsepool.functional.groups import bundles, depthwise
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import conv as kernels
 from sparsepool.kernels.backends import KERNEL_DTYPES
-from sparsepool.kernels.batch_norm import Norm, widened
+from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.conv import Epilogue
 from sparsepool.kernels.eager import eager
+from sparsepool.kernels.precision import widened
 from sparsepool.rules.geometry import Sizes
 from sparsepool.rules.links import Links
 from sparsepool.tensor import SparseTensor, check_sparse, on_sites

@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsepool.functional.graph import differentiable_once, direct_apply, graph_is_retained
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import depthwise as kernels
-from sparsepool.kernels.batch_norm import widened
+from sparsepool.kernels.precision import widened
 from sparsepool.rules.links import Links
 
 # Up to so many channels, multiplying by zeros costs less than another pass over the table.

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from sparsepool.checks import check_device, check_floats
 from sparsepool.functional.graph import differentiable_once
-from sparsepool.kernels.batch_norm import widened
 from sparsepool.kernels.eager import eager
+from sparsepool.kernels.precision import widened
 from sparsepool.rules.arrays import as_integers, as_tensor
 from sparsepool.rules.corners import corner_rows
 from sparsepool.tensor import SparseTensor, check_sparse

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsepool.kernels.backends import run, serves, serves_device
+from sparsepool.kernels.precision import widened
 
 MODES = {"sum": 0, "mean": 1, "max": 2}
 _PIECE = 128  # kPoolingPiece in csrc/interface/active_pooling.h
@@ -92,7 +93,7 @@ def _portable_spread(pooled: Tensor, groups: Groups, mode: str, winners: Tensor 
         return torch.cat([values, values.new_zeros(1, values.shape[1])])[_owners_or_spare(groups)]
 
     if mode == "mean":
-        wide = pooled.to(torch.promote_types(pooled.dtype, torch.float32))
+        wide = widened(pooled)
         pooled = (wide / groups.starts.diff()[:, None]).to(pooled.dtype)
     if winners is None:
         return of_each_row(pooled)

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from sparsepool.kernels.backends import run, serves
 from sparsepool.kernels.memory import empty
+from sparsepool.kernels.precision import widened
 
 Join = Callable[[Tensor], Tensor]
-Gradients = tuple[
-    Tensor, Tensor | None, Tensor | None, Tensor | None
-]  # of x, the weight, the bias, the residual
+# Of x, the weight, the bias and the residual.
+Gradients = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 class Norm(NamedTuple):
@@ -21,14 +21,8 @@ class Norm(NamedTuple):
     running_mean: Tensor | None
     running_var: Tensor | None
     eps: float
-    moments: (
-        Tensor | None
-    )  # [3, C]: the batch's count, mean and biased variance. None to use the running ones.
-
-
-def widened(x: Tensor) -> Tensor:
-    """`x` in the type that sums are kept in."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    # [3, C]: the batch's count, mean and biased variance. None to use the running ones.
+    moments: Tensor | None
 
 
 def moments(x: Tensor) -> Tensor:

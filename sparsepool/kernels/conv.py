@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from sparsepool.kernels.backends import run, serves, switches
-from sparsepool.kernels.batch_norm import Norm, activate, widened
+from sparsepool.kernels.batch_norm import Norm, activate
 from sparsepool.kernels.memory import empty
+from sparsepool.kernels.precision import widened
 from sparsepool.kernels.tables import Pairs, Table
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from sparsepool.kernels.backends import run, serves
-from sparsepool.kernels.batch_norm import widened
 from sparsepool.kernels.conv import Links
 from sparsepool.kernels.memory import empty
+from sparsepool.kernels.precision import widened
 from sparsepool.kernels.tables import Table
 
 _PIECE = 1024  # kDepthwisePiece in csrc/interface/depthwise.h

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsepool.kernels.backends import run
+from sparsepool.kernels.precision import widened
 
 REDUCTIONS = {"none": 0, "sum": 1, "mean": 2}
 _TALLY_SIZE = 3 * (1 + 4096)  # See Losses in csrc/interface/focal_loss.h.
@@ -86,7 +87,7 @@ def portable_softmax(
 ) -> Tensor:
     counted = (labels >= 0) & (labels != ignore_index)
     index = labels.clamp(0, logits.shape[1] - 1)
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).where(counted[:, None], 0)
+    logits = widened(logits).where(counted[:, None], 0)
     log_p = logits.log_softmax(1).gather(1, index[:, None]).squeeze(1)
     factor = torch.full_like(log_p, alpha) if weight is None else alpha * weight.to(log_p.dtype)[index]
     factor = factor.where(labels == index, torch.nan).where(counted, 0)
@@ -95,7 +96,7 @@ def portable_softmax(
 
 
 def portable_sigmoid(logits: Tensor, targets: Tensor, alpha: float, gamma: float, reduction: str) -> Tensor:
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = widened(logits)
     targets = targets.to(logits.dtype)
     entropy = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
     miss = logits.sigmoid() * (1 - targets) + (-logits).sigmoid() * targets

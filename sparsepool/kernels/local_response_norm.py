@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsepool.kernels.backends import run
+from sparsepool.kernels.precision import widened
 
 _MAX_REGISTER_REACH = 4  # See csrc/interface/local_response_norm.h.
 
@@ -48,7 +49,7 @@ def normalise(x: Tensor, dim: int, window: Window, grad: Tensor | None = None) -
 def portable(x: Tensor, dim: int, window: Window) -> Tensor:
     if x.numel() == 0:
         return x.clone()
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widened(x)
     squares = F.pad(wide.square().movedim(dim, -1), (window.below, window.above))
     sums = squares.unfold(-1, window.below + 1 + window.above, 1).sum(-1).movedim(-1, dim)
     return (wide * (window.k + window.alpha * sums) ** -window.beta).to(x.dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsepool.kernels.backends import run, serves
-from sparsepool.kernels.batch_norm import widened
+from sparsepool.kernels.precision import widened
 from sparsepool.kernels.tables import Table
 
 _MODES = {"sum": 0, "mean": 1, "max": 2}

@@ -14,8 +14,8 @@ from sparsepool.functional.graph import graph_is_retained
 from sparsepool.kernels import active_pooling
 from sparsepool.kernels import conv as kernels
 from sparsepool.kernels.active_pooling import Groups
-from sparsepool.kernels.batch_norm import widened
 from sparsepool.kernels.conv import Epilogue
+from sparsepool.kernels.precision import widened
 from sparsepool.kernels.tables import Geometry, Pairs, Sorted, Table
 from sparsepool.rules.links import Links
 from sparsepool.rules.pooling import distinct_sites, group_rows

@@ -13,8 +13,8 @@ from sparsepool.functional.active_pooling import active_pooling, pool_groups
 from sparsepool.functional.pooling import pool
 from sparsepool.functional.routes import Route
 from sparsepool.kernels.active_pooling import Groups
-from sparsepool.kernels.batch_norm import widened
 from sparsepool.kernels.eager import eager
+from sparsepool.kernels.precision import widened
 from sparsepool.rules.geometry import Sizes
 
 
