@@ -20,12 +20,16 @@ from sparsepool.rules.sites import Sites, Step, make_sites
 _TYPES = FLOATS | {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 
+def _check_type(name: str, value: Any) -> None:
+    if check_tensor(name, value).dtype not in _TYPES:
+        raise TypeError(
+            f"{name} is {value.dtype}; expected floats of 16 to 64 bits, signed integers, uint8 or bool."
+        )
+
+
 def check_features(features: Tensor, coords: Tensor) -> None:
     if not isinstance(features, Tensor) or features.layout != torch.strided or features.dtype not in _TYPES:
-        found = check_tensor("features", features).dtype
-        raise TypeError(
-            f"features is {found}; expected floats of 16 to 64 bits, signed integers, uint8 or bool."
-        )
+        _check_type("features", features)
     shape = features.shape
     if len(shape) != 2 or shape[0] != coords.shape[0] or shape[1] >= 2**31:
         raise ValueError(
@@ -130,7 +134,8 @@ class SparseTensor:
     @staticmethod
     def from_dense(t: Tensor) -> "SparseTensor":
         """The sites of `[B, C, *spatial_shape]` where any channel is not 0."""
-        if not 3 <= check_tensor("t", t).dim() <= 2 + MAX_DIMS:
+        _check_type("t", t)
+        if not 3 <= t.dim() <= 2 + MAX_DIMS:
             raise ValueError(f"t must be [B, C, *shape] with 1 to {MAX_DIMS} axes, got {list(t.shape)}.")
         coords = (t != 0).any(1).nonzero()
         return SparseTensor(t.movedim(1, -1)[coords.unbind(1)], coords, t.shape[2:], t.shape[0], check=False)
