@@ -128,7 +128,7 @@ def _gpu_path(index: int) -> str:
 def describe() -> dict[str, str]:
     """What was built, and the path that each device takes."""
     cpu = cpu_backend(switches.cpu)
-    no_compiler = f"portable: no C++ compiler was found at install time. Install one and {_REINSTALL}."
+    no_compiler = f"portable: no C++ compiler with Python's headers was found. Install both and {_REINSTALL}."
     paths = {"cpu": f"CPU kernels, {cpu}, {torch.get_num_threads()} threads" if cpu else no_compiler}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         paths[f"cuda:{index} ({torch.cuda.get_device_name(index)})"] = _gpu_path(index)
@@ -138,6 +138,8 @@ def describe() -> dict[str, str]:
         paths = dict.fromkeys(paths, "portable: SPARSEPOOL_PORTABLE is set")
     return {
         "CPU kernels": ", ".join(filter(_is_built, INSTRUCTION_SETS)) or "none",
-        "CUDA kernels": _load("cuda").gpus if _is_built("cuda") else "none: built without nvcc, CPU only",
+        "CUDA kernels": _load("cuda").gpus
+        if _is_built("cuda")
+        else "none: CPU only, for want of nvcc or by SPARSEPOOL_CUDA=0",
         **paths,
     }
