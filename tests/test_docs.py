@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -55,3 +56,15 @@ def test_the_manual_has_every_public_name(module):
     words = set(re.findall(r"\w+", text_of("docs/api.md")))
     names = importlib.import_module(f"sparsepool{module}").__all__
     assert {re.sub(r"[124]d$", "3d", name) for name in names} <= words
+
+
+def test_the_performance_page_shows_the_measured_figures():
+    filled = runpy.run_path(str(ROOT / "benchmarks" / "report.py"))["filled"]
+    page = text_of("docs/performance.md")
+    assert filled(re.sub(r"[\d.]+ ms", "? ms", page)) == page
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", text_of(page))
+    assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []
