@@ -19,7 +19,7 @@ from sparsepool.kernels.backends import KERNEL_DTYPES
 from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.conv import Epilogue
 from sparsepool.kernels.eager import eager
-from sparsepool.kernels.precision import widened
+from sparsepool.kernels.precision import sum_type
 from sparsepool.rules.geometry import Sizes
 from sparsepool.rules.links import Links
 from sparsepool.tensor import SparseTensor, check_sparse, on_sites
@@ -59,7 +59,7 @@ class _Conv(torch.autograd.Function):
         if not graph_is_retained(ctx):
             del ctx.plan, for_norm
             ctx.maybe_clear_saved_tensors()
-        bias_grad = grad.sum(0, dtype=widened(grad[:0]).dtype) if for_bias else None
+        bias_grad = grad.sum(0, dtype=sum_type(grad)) if for_bias else None
         grad = kernels.readable(grad)
         weight_grad = kernels.weight_gradient(x, grad, weight, links, transposed) if for_weight else None
         del x

@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsepool.functional.graph import differentiable_once, direct_apply, graph_is_retained
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import depthwise as kernels
-from sparsepool.kernels.precision import widened
+from sparsepool.kernels.precision import sum_type
 from sparsepool.rules.links import Links
 
 # Up to so many channels, multiplying by zeros costs less than another pass over the table.
@@ -35,7 +35,7 @@ class _Depthwise(torch.autograd.Function):
         return (
             kernels.depthwise(grad, weight, None, links, not transposed) if for_x else None,
             kernels.weight_gradient(x, grad, weight, links.table(transposed)) if for_weight else None,
-            grad.sum(0, dtype=widened(grad[:0]).dtype) if for_bias else None,
+            grad.sum(0, dtype=sum_type(grad)) if for_bias else None,
             None,
         )
 

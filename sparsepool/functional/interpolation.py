@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsepool.checks import check_device, check_floats
 from sparsepool.functional.graph import differentiable_once
 from sparsepool.kernels.eager import eager
-from sparsepool.kernels.precision import widened
+from sparsepool.kernels.precision import sum_type, widened
 from sparsepool.rules.arrays import as_integers, as_tensor
 from sparsepool.rules.corners import corner_rows
 from sparsepool.tensor import SparseTensor, check_sparse
@@ -67,7 +67,7 @@ def _checked_points(x: SparseTensor, given: Any) -> Tensor:
             f"points has {points[row].tolist()} at row {row}; expected finite values. "
             "Keep only the rows where points.isfinite().all(1)."
         )
-    return points.to(torch.promote_types(points.dtype, widened(x.features[:0]).dtype))
+    return points.to(torch.promote_types(points.dtype, sum_type(x.features)))
 
 
 def _checked_batch(x: SparseTensor, given: Any, points: int) -> Tensor:

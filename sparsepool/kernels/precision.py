@@ -4,6 +4,10 @@ import torch
 from torch import Tensor
 
 
+def sum_type(x: Tensor) -> torch.dtype:
+    """The type that sums of `x` are kept in."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
 def widened(x: Tensor) -> Tensor:
-    """`x` in the type that sums are kept in."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.to(sum_type(x))

@@ -15,7 +15,7 @@ from sparsepool.kernels import active_pooling
 from sparsepool.kernels import conv as kernels
 from sparsepool.kernels.active_pooling import Groups
 from sparsepool.kernels.conv import Epilogue
-from sparsepool.kernels.precision import widened
+from sparsepool.kernels.precision import sum_type
 from sparsepool.kernels.tables import Geometry, Pairs, Sorted, Table
 from sparsepool.rules.links import Links
 from sparsepool.rules.pooling import distinct_sites, group_rows
@@ -111,7 +111,7 @@ class RepeatConv(torch.autograd.Function):
         _, for_weight, for_bias, _ = ctx.needs_input_grad
         if not graph_is_retained(ctx):
             del ctx.links
-        bias_grad = grad.sum(0, dtype=widened(grad[:0]).dtype) if for_bias else None
+        bias_grad = grad.sum(0, dtype=sum_type(grad)) if for_bias else None
         grad = kernels.readable(grad)
         weight_grad = kernels.weight_gradient(x, grad, weight, links, False) if for_weight else None
         x_grad = kernels.conv(links.with_sums(grad), weight, links, False, Epilogue(), backward=True)
