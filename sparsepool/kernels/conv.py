@@ -35,11 +35,14 @@ class Epilogue(NamedTuple):
     relu: bool = False
 
 
-def _uses_tf32() -> bool:
+def _instructions(x: Tensor) -> tuple[bool, bool]:
+    """Whether a GPU may use TF32, and whether wgmma."""
+    if x.dtype is not torch.float32 or not x.is_cuda:
+        return False, switches.wgmma
     matmul = torch.backends.cuda.matmul
     # Reading allow_tf32 raises once fp32_precision has been set.
     precision = getattr(matmul, "fp32_precision", None)
-    return matmul.allow_tf32 if precision is None else precision == "tf32"
+    return matmul.allow_tf32 if precision is None else precision == "tf32", switches.wgmma
 
 
 def readable(x: Tensor) -> Tensor:
@@ -75,15 +78,15 @@ def conv(
         matrices = weight.flatten(1, -2).permute((1, 0, 2) if backward else (1, 2, 0))
         return _portable(x, matrices.flip(0) if flip else matrices, links.table(transposed), epilogue)
 
-    pitch, wide = x.shape[1], dtype is torch.float32
-    if x.is_cuda and (pitch > 8 or wide):
+    pitch = x.shape[1]
+    if x.is_cuda and (pitch > 8 or dtype is torch.float32):
         table = links.tiles(transposed)
     elif x.is_cuda and weight.numel() > 32 * in_channels * out_channels:
         # A stem with a large kernel. No other layer wants its table, which outweighs all of theirs.
         table = links.fresh_table(transposed)
     else:
         table = links.table(transposed)
-    slots, instructions = table.slots, (wide and _uses_tf32(), switches.wgmma)
+    slots, instructions = table.slots, _instructions(x)
     out = empty(x, (slots, out_channels), (out_channels, 1), dtype)
     if slots:
         channels = in_channels, out_channels
@@ -103,20 +106,8 @@ def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, links: Links, trans
                 grad[outputs].T @ x[inputs] for inputs, outputs in links.table(transposed).links(x.device)
             ]
         return torch.stack(matrices, dim=1).view(weight.shape).to(weight.dtype)
-    shape, dtype, pairs = weight.shape, x.dtype, links.pairs(transposed)
+    shape, pairs = weight.shape, links.pairs(transposed)
     result = empty(x, tuple(shape), weight.stride(), weight.dtype)
-    instructions = dtype is torch.float32 and _uses_tf32(), switches.wgmma
-    run(
-        "conv_weight_grad",
-        x,
-        grad,
-        dtype,
-        pitch,
-        grad_pitch,
-        shape[-1],
-        shape[0],
-        pairs,
-        instructions,
-        result,
-    )
+    widths = pitch, grad_pitch, shape[-1], shape[0]
+    run("conv_weight_grad", x, grad, x.dtype, *widths, pairs, _instructions(x), result)
     return result
