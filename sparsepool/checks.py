@@ -100,3 +100,13 @@ def check_integer(name: str, value: Any, least: int = INT32[0], most: int = INT3
     if not least <= number <= most:
         raise ValueError(f"{name} is {number}; expected an integer from {least} to {most}.")
     return number
+
+
+def check_groups(in_channels: Any, out_channels: Any, groups: Any) -> tuple[int, int, int]:
+    """A convolution's channel counts, and a number of groups that divides both."""
+    in_channels = check_integer("in_channels", in_channels, 1)
+    out_channels = check_integer("out_channels", out_channels, 1)
+    groups = check_integer("groups", groups, 1)
+    if in_channels % groups or out_channels % groups:
+        raise ValueError(f"groups is {groups}; expected a divisor of both {in_channels} and {out_channels}.")
+    return in_channels, out_channels, groups

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from sparsepool.checks import check_dtype, check_integer
+from sparsepool.checks import check_dtype, check_groups
 from sparsepool.functional import routes
 from sparsepool.functional.conv import convolve_groups, kernel_size_of
 from sparsepool.functional.routes import Route
@@ -33,13 +33,8 @@ class Convolution(SparseModule):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        self.in_channels = in_channels = check_integer("in_channels", in_channels, 1)
-        self.out_channels = out_channels = check_integer("out_channels", out_channels, 1)
-        self.groups = groups = check_integer("groups", groups, 1)
-        if in_channels % groups or out_channels % groups:
-            raise ValueError(
-                f"groups is {groups}; expected a divisor of both {in_channels} and {out_channels}."
-            )
+        in_channels, out_channels, groups = check_groups(in_channels, out_channels, groups)
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.kernel_size = submanifold_geometry(self._dims, kernel_size, 1).size
         shape = (out_channels, *self.kernel_size, in_channels // groups)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=check_dtype(dtype)))

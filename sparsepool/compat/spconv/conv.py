@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sparsepool.checks import check_dtype, check_floats, check_integer, check_vector
+from sparsepool.checks import check_dtype, check_floats, check_groups, check_vector
 from sparsepool.compat.spconv._indices import Indices, Snapshot
 from sparsepool.compat.spconv._repeats import RepeatConv, RepeatLinks, distinct
 from sparsepool.compat.spconv._window import WindowLayer, moved, route_between
@@ -79,9 +79,8 @@ class SparseConvolution(WindowLayer):
         counts_rows = record_voxel_count and not (subm or inverse)
         sizes = (kernel_size, stride, padding, dilation)
         super().__init__(ndim, sizes, indice_key, algo, counts_rows, name, device)
-        self.in_channels = in_channels = check_integer("in_channels", in_channels, 1)
-        self.out_channels = out_channels = check_integer("out_channels", out_channels, 1)
-        self.groups = groups = check_integer("groups", groups, 1)
+        in_channels, out_channels, groups = check_groups(in_channels, out_channels, groups)
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.output_padding = list(per_axis("output_padding", output_padding, ndim, 0))
         self.subm, self.transposed, self.inverse = subm, transposed, inverse
         self.fp32_accum, self.act_alpha, self.act_beta = fp32_accum, act_alpha, act_beta
@@ -95,9 +94,6 @@ class SparseConvolution(WindowLayer):
         self.reset_parameters()
 
     def _check_arguments(self) -> None:
-        if self.in_channels % self.groups or self.out_channels % self.groups:
-            channels = f"{self.in_channels} and {self.out_channels}"
-            raise ValueError(f"groups is {self.groups}; expected a divisor of both {channels}.")
         if self.subm and not math.prod(self.kernel_size) % 2:
             raise ValueError(
                 f"kernel_size is {self.kernel_size}; spconv's submanifold layers need odd sizes."
