@@ -19,7 +19,19 @@ def norm_and_twin(channels, device, **options):
 
 
 @pytest.mark.parametrize(
-    "shape", [(129, 1), (129, 3), (9, 20), (1000, 96), (129, 100), (700, 520), (4, 6, 5, 7)], ids=str
+    "shape",
+    [
+        (129, 1),
+        (129, 3),
+        (9, 20),
+        (1000, 96),
+        (129, 100),
+        (700, 520),
+        (40_000, 136),
+        (9, 17_001),
+        (4, 6, 5, 7),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("training", [True, False])
 def test_batch_norm_matches_torch(device, dtype, training, shape):

@@ -6,6 +6,8 @@ import torch
 from sites import random_coords
 
 import sparsepool as sp
+from sparsepool.functional.routes import submanifold_route
+from sparsepool.kernels import rules
 
 INT32_MAX = 2**31 - 1
 
@@ -143,3 +145,18 @@ def test_the_gpu_sorts_as_the_cpu_does_with_many_items_a_thread():
         ours, twin = build(coords.cuda()), build(coords)
         assert torch.equal(ours.out_coords.cpu(), twin.out_coords)
         assert torch.equal(ours.neighbors.cpu(), twin.neighbors)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [200, 2048, 5000])
+def test_tiles_hold_every_link_and_a_chunk_ends_with_its_heaviest(monkeypatch, rows):
+    monkeypatch.setattr(rules, "_CHUNK_BITS", 11)
+    coords = random_coords(rows, (30, 30, 30)).cuda()
+    tiles = submanifold_route(sp.SparseTensor(coords, coords), 3, 1).links.tiles()
+    assert torch.equal(tiles.rows.sort().values, torch.arange(rows).to(coords))
+    used = (tiles.used >> torch.arange(27).to(coords)[:, None]) % 2
+    neighbors = tiles.neighbors.where(used.repeat_interleave(64, 1) == 1, -1)[:, :rows]
+    assert torch.equal(neighbors, sp.rules.submanifold(coords, 3).neighbors[:, tiles.rows])
+    work = used.sum(0).view(-1, 4).sum(1)[: rows // 256]
+    for chunk in work.split(2**11 // 256):
+        assert torch.equal(chunk, chunk.sort().values)

@@ -1,6 +1,7 @@
 // The work of the rules kernels for a single site, shared by the CPU and CUDA.
 #pragma once
 
+#include <numeric>
 #include <type_traits>
 
 #include "interface/rules.h"
@@ -116,6 +117,8 @@ class Window {
   struct Place {
     int64_t whole;
     uint32_t part;
+
+    HOST_DEVICE bool is_cell() const { return part == 0 && whole == static_cast<int32_t>(whole); }
   };
 
   // Cell j along an axis is (coordinate * factor + shift + j * dilation) / divisor, if that is whole.
@@ -123,6 +126,7 @@ class Window {
     int64_t factor, shift, span;
     int divisor, dilation, size;
     uint32_t whole_step, part_step;
+    uint32_t steps_apart, cells_apart;  // from one whole cell to the next
 
     HOST_DEVICE int64_t origin(int32_t coordinate) const { return coordinate * factor + shift; }
     HOST_DEVICE Place first(int32_t coordinate) const { return divided(origin(coordinate)); }
@@ -144,10 +148,11 @@ class Window {
       const int64_t size = geometry.size[i], stride = geometry.stride[i];
       const int64_t padding = geometry.padding[i], dilation = geometry.dilation[i],
                     span = (size - 1) * dilation;
-      axes_[i] = from_fine ? Axis{1, padding - span, span, int(stride), int(dilation), int(size)}
-                           : Axis{stride, -padding, span, 1, int(dilation), int(size)};
-      axes_[i].whole_step = dilation / axes_[i].divisor;
-      axes_[i].part_step = dilation % axes_[i].divisor;
+      Axis& axis = axes_[i] = from_fine ? Axis{1, padding - span, span, int(stride), int(dilation), int(size)}
+                                        : Axis{stride, -padding, span, 1, int(dilation), int(size)};
+      const int common = std::gcd(axis.dilation, axis.divisor);
+      axis.whole_step = dilation / axis.divisor, axis.part_step = dilation % axis.divisor;
+      axis.steps_apart = axis.divisor / common, axis.cells_apart = dilation / common;
     }
   }
 
@@ -193,8 +198,7 @@ class Window {
 #endif
       for (int j = 0; j < axes_[kAxis].size; ++j, place = axes_[kAxis].next(place)) {
         cell.at[1 + kAxis] = static_cast<int32_t>(place.whole);
-        walk<kAxis + 1, kAxes>(first, cell, meets && place.part == 0 && cell.at[1 + kAxis] == place.whole,
-                               visit);
+        walk<kAxis + 1, kAxes>(first, cell, meets && place.is_cell(), visit);
       }
     }
   }

@@ -6,10 +6,10 @@
 namespace sparsepool {
 namespace {
 
-// Enough values that a piece outweighs handing it to a thread, and no more pieces than there are partials.
+// Enough values that a piece outweighs handing it to a thread, and few enough pieces to add quickly.
 int64_t rows_per_piece(int64_t rows, int channels) {
-  constexpr int kMinValues = 1 << 15;
-  return std::max<int64_t>(ceil_div(rows, kMaxPartials), kMinValues / (channels + 1) + 1);
+  constexpr int kMinValues = 1 << 15, kMostPieces = 512;
+  return std::max<int64_t>(ceil_div(rows, kMostPieces), kMinValues / (channels + 1) + 1);
 }
 
 // Calls body(row, c, lanes) on every vector of a matrix.
@@ -192,6 +192,17 @@ void batch_norm_sums(const BatchNormSumsArgs& args, const Launch& launch) {
 
 void batch_norm_grad(const BatchNormGradArgs& args, const Launch& launch) {
   with_type(args.from.dtype, [&](auto zero) { find_grad<decltype(zero)>(args, launch); });
+}
+
+void whole_batch_norm(const BatchNormArgs& args, const Launch& launch) {
+  batch_moments({args.features, args.dtype, args.rows, args.channels, args.norm.moments}, launch);
+  batch_norm(args, launch);
+}
+
+void whole_batch_norm_grad(const WholeBatchNormGradArgs& args, const Launch& launch) {
+  float* sums = launch.scratch<float>(int64_t{2} * args.from.channels);
+  batch_norm_sums({sums, args.from, args.bias_grad, args.weight_grad}, launch);
+  batch_norm_grad({sums, args.from, args.features_grad, args.residual_grad}, launch);
 }
 
 }  // namespace sparsepool

@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "common/table.h"
 #include "cpu/batch_norm.h"
 #include "cpu/conv_product.h"
 #include "cpu/parallel.h"
@@ -105,7 +106,7 @@ class Block {
     const int channels = args_.out_channels;
     const T* residual = static_cast<const T*>(args_.epilogue.residual);
     for (int slot = 0; slot < slots_; ++slot) {
-      const int64_t start = row_of(slot) * channels;
+      const int64_t start = int64_t{row_of(args_.table, begin_ + slot)} * channels;
       for_each_vector(channels, [&](int c, int lanes) {
         Vector y = norm.apply(load(sums_of(slot) + c), c);
         if (residual) y += load(residual + start + c, lanes);
@@ -126,8 +127,7 @@ class Block {
     const Table table = args_.table;
     int count = 0;
     for (int slot = 0, slots = offset < table.offsets ? slots_ : 0; slot < slots; ++slot) {
-      const int32_t input =
-          table.neighbors ? table.neighbors[offset * table.pitch + begin_ + slot] : row_of(slot);
+      const int32_t input = neighbor_of(table, offset, begin_ + slot);
       // No branch: it would be guessed wrong all the time.
       links.inputs[count] = input;
       links.slots[count] = slot;
@@ -138,9 +138,6 @@ class Block {
 
   const T* features_of(int64_t row) const {
     return static_cast<const T*>(args_.features) + row * args_.pitch;
-  }
-  int64_t row_of(int slot) const {
-    return args_.table.rows ? args_.table.rows[begin_ + slot] : begin_ + slot;
   }
   float* sums_of(int slot) const { return sums_.data() + slot * pitch_; }
 

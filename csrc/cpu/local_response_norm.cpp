@@ -18,7 +18,7 @@ class Tile {
  public:
   explicit Tile(const LocalResponseNormArgs& args) : args_(args) {}
 
-  void normalise(int64_t outer, int64_t position, int64_t width) {
+  void normalize(int64_t outer, int64_t position, int64_t width) {
     const ResponseWindow window = args_.window;
     at_ = outer * args_.layout.channels * args_.layout.inner + position;
     width_ = width;
@@ -98,7 +98,7 @@ void local_response_norm(const LocalResponseNormArgs& args, const Launch& launch
       Tile<T> tile(args);
       for (int64_t i = begin; i < end; ++i) {
         const int64_t position = i % across * width;
-        tile.normalise(i / across, position, std::min(width, inner - position));
+        tile.normalize(i / across, position, std::min(width, inner - position));
       }
     });
   });

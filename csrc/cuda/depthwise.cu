@@ -67,7 +67,7 @@ __device__ int list_piece(const Table& table, int offset, int64_t first, int2* p
 #pragma unroll
   for (int i = 0; i < kRounds; ++i) {
     const uint32_t present = __ballot_sync(kAllLanes, mine[i].x >= 0);
-    if (mine[i].x >= 0) pairs[next + __popc(present & ((1u << lane) - 1))] = mine[i];
+    if (mine[i].x >= 0) pairs[next + count_before_lane(present)] = mine[i];
     next += __popc(present);
   }
   __syncthreads();

@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/warp.cuh"
 #include "interface/types.h"
 
 #ifndef SPARSEPOOL_WGMMA
@@ -15,7 +16,6 @@
 
 namespace sparsepool {
 
-constexpr unsigned kAllLanes = 0xffffffff;
 constexpr int kSharedOnEveryGpu = 99 * 1024;  // what a block may have on sm_86, sm_89 and sm_120
 
 inline void check(cudaError_t error) {

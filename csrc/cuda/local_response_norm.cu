@@ -1,5 +1,7 @@
+// Each window is summed afresh, in registers if it is narrow. Every layout has a kernel that reads it in
+// order.
 #include "common/local_response_norm.h"
-#include "cuda/conv/copy.cuh"
+#include "cuda/copy.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/packs.cuh"
 
@@ -55,7 +57,7 @@ struct RowTiling {
 };
 
 template <typename T, int kReach, bool kGrad>
-__global__ void __launch_bounds__(kThreads) normalise_rows(Args args) {
+__global__ void __launch_bounds__(kThreads) normalize_rows(Args args) {
   using Tiling = RowTiling<T, kReach, kGrad>;
   constexpr int N = Tiling::kPack;
   const ResponseWindow window = args.window;
@@ -156,7 +158,7 @@ struct Span {
 
 // Channels first, in small or unaligned planes: a thread walks one position straight through global memory.
 template <typename T, int kReach, bool kGrad>
-__global__ void __launch_bounds__(kThreads) normalise_positions(Args args, int length) {
+__global__ void __launch_bounds__(kThreads) normalize_positions(Args args, int length) {
   constexpr int kLag = Walk<kReach, kGrad>::kLag;
   const int channels = args.layout.channels;
   const int64_t inner = args.layout.inner, outer = thread_index() / inner;
@@ -242,7 +244,7 @@ struct Stream {
 };
 
 template <typename T, int kReach, bool kGrad>
-__global__ void __launch_bounds__(kTileThreads) normalise_tiles(Args args, int length) {
+__global__ void __launch_bounds__(kTileThreads) normalize_tiles(Args args, int length) {
   extern __shared__ uint4 stages[];  // two of the results, then those of x, then those of the gradient
   const auto stage = [](int index) { return reinterpret_cast<T*>(stages) + index * kStageSize<T>; };
   const auto x_stage = [&](unsigned step) { return stage(2 + step % kInputStages); };
@@ -289,13 +291,13 @@ __global__ void __launch_bounds__(kTileThreads) normalise_tiles(Args args, int l
 }
 
 template <typename T, int kReach, bool kGrad>
-void normalise_in_registers(const Args& args, const Launch& launch) {
+void normalize_in_registers(const Args& args, const Launch& launch) {
   const auto [outer, channels, inner] = args.layout;
   if (inner == 1) {
     using Tiling = RowTiling<T, kReach, kGrad>;
     const int64_t warps =
         ceil_div(outer * ceil_div(channels, Tiling::kPack), Tiling::kRounds * Tiling::kStep);
-    return start(normalise_rows<T, kReach, kGrad>, grid_for(32 * warps, kThreads), launch, args);
+    return start(normalize_rows<T, kReach, kGrad>, grid_for(32 * warps, kThreads), launch, args);
   }
   const bool tiled = inner >= kTileThreads / 2 && aligned_to_16(args.features, args.grad, args.out);
   const int shared_bytes = (2 + (kGrad ? 2 : 1) * kInputStages) * kStageSize<T> * sizeof(T);
@@ -306,7 +308,7 @@ void normalise_in_registers(const Args& args, const Launch& launch) {
       std::min<int64_t>(ceil_div(2048 * gpu_of(launch).multiprocessors, outer * inner), 1024);
   const int length = std::max<int>(ceil_div(channels, spans), 3 * kWalkStep);
   grid.blocks.y = ceil_div(channels, length);
-  start(tiled ? normalise_tiles<T, kReach, kGrad> : normalise_positions<T, kReach, kGrad>, grid, launch, args,
+  start(tiled ? normalize_tiles<T, kReach, kGrad> : normalize_positions<T, kReach, kGrad>, grid, launch, args,
         length);
 }
 
@@ -314,7 +316,7 @@ void normalise_in_registers(const Args& args, const Launch& launch) {
 enum class Pass { forward, pulls, grad };
 
 template <typename T>
-__global__ void normalise_widely(Args args, Pass pass) {
+__global__ void normalize_widely(Args args, Pass pass) {
   const auto [outer, channels, inner] = args.layout;
   const ResponseWindow window = args.window;
   const int64_t at = thread_index();
@@ -344,21 +346,21 @@ __global__ void normalise_widely(Args args, Pass pass) {
 }
 
 template <typename T, bool kGrad>
-void normalise(const Args& args, const Launch& launch) {
-  if (args.window.above <= 2) return normalise_in_registers<T, 2, kGrad>(args, launch);
+void normalize(const Args& args, const Launch& launch) {
+  if (args.window.above <= 2) return normalize_in_registers<T, 2, kGrad>(args, launch);
   if (args.window.above <= kMaxRegisterReach)
-    return normalise_in_registers<T, kMaxRegisterReach, kGrad>(args, launch);
+    return normalize_in_registers<T, kMaxRegisterReach, kGrad>(args, launch);
   const Grid grid = grid_for(args.layout.outer * args.layout.channels * args.layout.inner);
-  if (kGrad) start(normalise_widely<T>, grid, launch, args, Pass::pulls);
-  start(normalise_widely<T>, grid, launch, args, kGrad ? Pass::grad : Pass::forward);
+  if (kGrad) start(normalize_widely<T>, grid, launch, args, Pass::pulls);
+  start(normalize_widely<T>, grid, launch, args, kGrad ? Pass::grad : Pass::forward);
 }
 
 }  // namespace
 
 void local_response_norm(const Args& args, const Launch& launch) {
   with_type(args.dtype, [&](auto zero) {
-    args.grad ? normalise<decltype(zero), true>(args, launch)
-              : normalise<decltype(zero), false>(args, launch);
+    args.grad ? normalize<decltype(zero), true>(args, launch)
+              : normalize<decltype(zero), false>(args, launch);
   });
 }
 

@@ -44,7 +44,7 @@ __device__ __forceinline__ void list_links(const Table& table, Listing listing, 
       for (int i = 0; i < 4; ++i) {
         const int32_t row = table.neighbors || offset > 0 ? rows.values[i] : first + slot + i;
         const uint32_t present = __ballot_sync(kAllLanes, row >= 0);
-        const int place = found[i] + __popc(present & ((1u << lane) - 1));
+        const int place = found[i] + count_before_lane(present);
         if (row >= 0) lists[(slot + i) * listing.offsets + place] = {row, offset};
         found[i] += __popc(present);
       }

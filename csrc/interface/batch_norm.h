@@ -17,9 +17,6 @@ struct Norm {
   float* moments;  // [3, channels]: count, mean, biased variance. All 0 for no rows.
 };
 
-// A reduction is cut into at most so many parts, which are then added in order.
-constexpr int kMaxPartials = 512;
-
 // Stays accurate when the mean dwarfs the spread.
 struct BatchMomentsArgs {
   const void* features;
@@ -78,10 +75,7 @@ struct BatchNormGradArgs {
 void batch_norm_grad(const BatchNormGradArgs& args, const Launch& launch);
 
 // Both halves in one call, for a norm that has nothing to exchange in between. This one fills `norm.moments`.
-inline void whole_batch_norm(const BatchNormArgs& args, const Launch& launch) {
-  batch_moments({args.features, args.dtype, args.rows, args.channels, args.norm.moments}, launch);
-  batch_norm(args, launch);
-}
+void whole_batch_norm(const BatchNormArgs& args, const Launch& launch);
 
 struct WholeBatchNormGradArgs {
   void* features_grad;
@@ -89,10 +83,6 @@ struct WholeBatchNormGradArgs {
   NormBackward from;
   Floats bias_grad, weight_grad;
 };
-inline void whole_batch_norm_grad(const WholeBatchNormGradArgs& args, const Launch& launch) {
-  float* sums = launch.scratch<float>(2 * args.from.channels);
-  batch_norm_sums({sums, args.from, args.bias_grad, args.weight_grad}, launch);
-  batch_norm_grad({sums, args.from, args.features_grad, args.residual_grad}, launch);
-}
+void whole_batch_norm_grad(const WholeBatchNormGradArgs& args, const Launch& launch);
 
 }  // namespace sparsepool

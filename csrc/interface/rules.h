@@ -99,7 +99,7 @@ struct ListPairsArgs {
 void list_pairs(const ListPairsArgs& args, const Launch& launch);
 
 // CUDA only. Fills a table in which slots with like neighbours share a tile, which can skip the other
-// offsets.
+// offsets. Within a chunk, the tiles that use the fewest offsets come first.
 struct CutIntoTilesArgs {
   int32_t* neighbors;  // the table's parts
   int32_t* rows;
@@ -107,7 +107,7 @@ struct CutIntoTilesArgs {
   Search search;
   Ints<32> key_offsets;  // the offsets to sort by, the weightiest first
   int key_bits;          // how many of them there are
-  int chunk_bits;        // slots move only within chunks of 2^chunk_bits
+  int chunk_bits;        // slots move only within chunks of 2^chunk_bits, at least kTablePadding
 };
 void cut_into_tiles(const CutIntoTilesArgs& args, const Launch& launch);
 

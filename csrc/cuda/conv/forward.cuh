@@ -5,8 +5,8 @@
 
 namespace sparsepool {
 
-void conv_with_wgmma(const ConvArgs& args, const Launch& launch);  // 16-bit types, a table in tiles
-void conv_with_mma(const ConvArgs& args, const Launch& launch);    // any type, a table in tiles
+void conv_with_wgmma(const ConvArgs& args, const Launch& launch);  // 16-bit types
+void conv_with_mma(const ConvArgs& args, const Launch& launch);    // any type
 void conv_narrow(const ConvArgs& args, const Launch& launch);  // 16-bit types, a pitch of 8, a plain table
 
 }  // namespace sparsepool

@@ -1,11 +1,11 @@
 // Convolution on sm_80 and later, and in float32 everywhere. A block computes one tile of 128 slots.
 //
 // Each warp gathers its own 32 slots, and skips the offsets that they do not use. All share the weights.
-#include "cuda/conv/copy.cuh"
 #include "cuda/conv/epilogue.cuh"
 #include "cuda/conv/forward.cuh"
 #include "cuda/conv/mma.cuh"
 #include "cuda/conv/schedule.cuh"
+#include "cuda/copy.cuh"
 
 namespace sparsepool {
 namespace {

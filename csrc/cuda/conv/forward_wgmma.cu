@@ -208,12 +208,12 @@ Shape choose_shape(const ConvArgs& args, const Gpu& gpu) {
       if ((rounds + tail) * step >= least) continue;
       least = (rounds + tail) * step;
       best.n = n, best.groups = groups, best.resident = n <= 64 && rounds > 1 ? 2 : 1;
+      // Such a block gathers during the tile before. But if tiles are long and few, the GPU deals them
+      // better.
+      best.persistent = args.table.offsets <= 8 || n <= 64 || rounds > 3.4f;
     }
   }
   best.width = args.pitch % 96 == 0 ? 96 : round_up(args.pitch, 64) == round_up(args.pitch, 32) ? 64 : 32;
-  // Long tiles differ widely, and the GPU deals them out better than a fixed order does. Short ones gain more
-  // from gathering during the tile before.
-  best.persistent = args.table.offsets <= 8 || best.n == 32;
   return best;
 }
 

@@ -1,7 +1,8 @@
 // A ring of stages in shared memory, which one warpgroup fills by cp.async and others empty by wgmma.
 #pragma once
 
-#include "cuda/conv/copy.cuh"
+#include "cuda/copy.cuh"
+#include "cuda/warp.cuh"
 
 namespace sparsepool {
 
@@ -76,7 +77,7 @@ class Ring {
 
 // The shuffle shows the compiler that a warp stays together, which wgmma needs.
 __device__ __forceinline__ int warpgroup_index() {
-  return __shfl_sync(0xffffffff, threadIdx.x / kWarpgroup, 0);
+  return __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
 }
 
 }  // namespace sparsepool

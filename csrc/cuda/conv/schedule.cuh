@@ -3,7 +3,7 @@
 
 #include <climits>
 
-#include "cuda/conv/copy.cuh"
+#include "cuda/copy.cuh"
 #include "cuda/launch.cuh"
 #include "interface/conv.h"
 
@@ -26,7 +26,11 @@ struct Tiling {
   __device__ int column() const { return blockIdx.x % columns; }
   // Backwards, since the last tiles use the most offsets and should not be left to the end.
   __device__ int first_tile() const { return tiles - 1 - blockIdx.x / columns; }
-  __device__ int tile_after(int tile) const { return tile - blocks_per_column; }
+  // Each round is dealt in the opposite order to the one before, which evens out the blocks' work.
+  __device__ int tile_after(int tile) const {
+    const int waiting = blocks_per_column - 1 - uint32_t(tiles - 1 - tile) % blocks_per_column;
+    return tile - 2 * waiting - 1;
+  }
   __device__ uint32_t first_slot(uint32_t tile) const { return tile * groups * kTileSlots; }
 };
 
@@ -64,7 +68,8 @@ class Schedule {
         next_tile_ >= 0 && lane < tiling_.groups && group * kTileSlots < uint32_t(table_.slots);
     const uint32_t* word =
         table_.used + uint64_t{uint32_t(next_offset_) / 32} * (uint32_t(table_.pitch) / kTileSlots);
-    next_mask_ = load_or(exists && table_.used, word + group, exists);
+    const uint32_t all = ~0u >> max(next_offset_ + 32 - table_.offsets, 0);
+    next_mask_ = load_or(exists && table_.used, word + group, exists ? all : 0);
   }
 
   const Table& table_;

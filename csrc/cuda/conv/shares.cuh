@@ -4,7 +4,9 @@
 // weight. Its grid is tiles by shares.
 #pragma once
 
-#include "cuda/conv/copy.cuh"
+#include <climits>
+
+#include "cuda/copy.cuh"
 #include "cuda/launch.cuh"
 #include "interface/conv.h"
 
@@ -12,15 +14,19 @@ namespace sparsepool {
 
 struct Products {
   float* sums;  // [shares, out_channels, pitch]
+  int2* dealt;  // [offsets]: each one's first share, and how many it has
   int shares;
 
-  // Blocks come in whole waves, with a few shares an offset to even out the lists. But none should have so
-  // few pairs that storing its sums takes longer.
+  // Blocks come in whole waves. Long lists get a few shares an offset, to even them out. But no block should
+  // have so few pairs that storing its sums takes longer.
   static Products plan(const ConvWeightGradArgs& args, int tiles, int resident, const Launch& launch) {
     const int offsets = args.pairs.offsets, wave = resident * gpu_of(launch).multiprocessors;
-    const int64_t filling = round_up(int64_t{offsets + std::min(2 * offsets, 1024)} * tiles, wave) / tiles;
-    const int shares = std::min(filling, offsets + args.pairs.rows * offsets / 1024);
-    return {launch.scratch<float>(int64_t{shares} * args.out_channels * args.pitch), shares};
+    const int64_t most_pairs = args.pairs.rows * offsets;
+    const int64_t wanted = offsets + std::min<int64_t>({2 * offsets, 1024, most_pairs / 16384});
+    const int shares = std::min(round_up(wanted * tiles, wave) / tiles, offsets + most_pairs / 1024);
+    const int64_t size = int64_t{shares} * args.out_channels * args.pitch;
+    float* sums = launch.scratch<float>(size + 2 * offsets);
+    return {sums, reinterpret_cast<int2*>(sums + size), shares};
   }
 
   __device__ float* of_block(const ConvWeightGradArgs& args, int first_out, int first_in) const {
@@ -31,36 +37,63 @@ struct Products {
 Products multiply_with_wgmma(const ConvWeightGradArgs& args, const Launch& launch);  // 16-bit types
 Products multiply_with_mma(const ConvWeightGradArgs& args, const Launch& launch);
 
-// Deals `count` shares to the offsets: one each, and the rest by the lengths of their lists, which the host
-// does not know.
-class Shares {
+__device__ __forceinline__ int list_of(const Pairs& pairs, int offset) {
+  return pairs.mirrored ? min(offset, pairs.offsets - 1 - offset) : offset;
+}
+
+// Deals `count` shares to the offsets by the lengths of their lists, which the host does not know. Each gets
+// at least one, and the longest share is nearly as short as it can be. Whole warps call it.
+class Dealer {
  public:
-  __device__ Shares(const Pairs& pairs, int count)
-      : pairs_(pairs), length_(pairs_before(pairs.offsets) / (count - pairs.offsets + 1) + 1) {}
+  struct Hand {
+    int offset;  // negative for a share that nobody got
+    int first, count;
+  };
 
-  __device__ int first_of(int offset) const { return pairs_before(offset) / length_ + offset; }
-
-  // For a whole block. A share that nobody got gives the number of offsets.
-  __device__ int offset_of(int share) const {
-    int passed = 0;
-    for (int first = 1; first <= pairs_.offsets; first += blockDim.x) {
-      const int offset = first + threadIdx.x;
-      passed += __syncthreads_count(offset <= pairs_.offsets && first_of(offset) <= share);
+  __device__ Dealer(const Pairs& pairs, int count) : pairs_(pairs) {
+    const auto length_of = [&](int shares) { return uint32_t(min(total() / shares, int64_t{INT_MAX}) + 1); };
+    uint32_t low = length_of(count), high = length_of(count - pairs.offsets + 1);
+#pragma unroll 1
+    for (int round = 0; round < 5; ++round) {
+      length_ = low + (high - low) / 2;
+      uint32_t needed = 0;
+      for (int offset = lane_index(); offset < pairs.offsets; offset += 32) needed += shares_of(offset);
+      (__reduce_add_sync(kAllLanes, needed) <= count ? high : low) = length_;
     }
-    return passed;
+    length_ = high;
+  }
+
+  // The offset that got a share, and all that it got.
+  __device__ Hand hand_with(int share) const {
+    int before = 0;
+    for (int first = 0; first < pairs_.offsets; first += 32) {
+      const int own = first + lane_index() < pairs_.offsets ? shares_of(first + lane_index()) : 0;
+      const int end = before + sum_up_to_lane(own), lane = __ffs(__ballot_sync(kAllLanes, end > share)) - 1;
+      if (lane >= 0) {
+        return {first + lane, __shfl_sync(kAllLanes, end - own, lane), __shfl_sync(kAllLanes, own, lane)};
+      }
+      before = __shfl_sync(kAllLanes, end, 31);
+    }
+    return {-1, 0, 0};
   }
 
  private:
-  __device__ int64_t pairs_before(int offset) const {
+  __device__ int64_t total() const {
     const int64_t* starts = pairs_.starts;
     const int centre = pairs_.offsets / 2;
-    if (!starts) return offset * pairs_.rows;
-    if (!pairs_.mirrored || offset <= centre) return starts[offset];
-    return starts[centre + 1] + starts[centre] - starts[pairs_.offsets - offset];
+    return !starts           ? pairs_.rows
+           : pairs_.mirrored ? starts[centre] + starts[centre + 1]
+                             : starts[pairs_.offsets];
+  }
+
+  __device__ uint32_t shares_of(int offset) const {
+    const int list = list_of(pairs_, offset);
+    const uint32_t pairs = pairs_.starts ? pairs_.starts[list + 1] - pairs_.starts[list] : pairs_.rows;
+    return max(ceil_div(pairs, length_), 1u);
   }
 
   const Pairs& pairs_;
-  int64_t length_;
+  uint32_t length_;
 };
 
 // A block's pairs, kPairs a step. An offset's shares take turns along its list. All blocks then move through
@@ -69,22 +102,21 @@ template <int kPairs>
 class Share {
  public:
   // For a whole block.
-  __device__ explicit Share(const Pairs& pairs)
+  __device__ Share(const Pairs& pairs, const Products& products)
       : outputs_(pairs.outputs), inputs_(pairs.inputs), end_(pairs.rows) {
-    const Shares shares(pairs, gridDim.y);
-    const int offset = shares.offset_of(blockIdx.y), opposite = pairs.offsets - 1 - offset;
-    exists = offset < pairs.offsets;
+    const Dealer::Hand hand = Dealer(pairs, products.shares).hand_with(blockIdx.y);
+    exists = hand.offset >= 0;
     if (!exists) return;
+    if (thread_index() == 0 && blockIdx.y == hand.first)
+      products.dealt[hand.offset] = {hand.first, hand.count};
     if (pairs.starts) {
-      const bool swapped = pairs.mirrored && opposite < offset;
-      if (swapped) outputs_ = pairs.inputs, inputs_ = pairs.outputs;
-      first_ = pairs.starts[swapped ? opposite : offset],
-      end_ = pairs.starts[1 + (swapped ? opposite : offset)];
+      const int list = list_of(pairs, hand.offset);
+      if (list != hand.offset) outputs_ = pairs.inputs, inputs_ = pairs.outputs;
+      first_ = pairs.starts[list], end_ = pairs.starts[list + 1];
     }
-    const int first_share = shares.first_of(offset);
-    stride_ = (shares.first_of(offset + 1) - first_share) * kPairs;
-    first_ += (blockIdx.y - first_share) * kPairs;
-    if (first_ < end_) steps = ceil_div(end_ - first_, stride_);
+    stride_ = hand.count * kPairs;
+    first_ += (blockIdx.y - hand.first) * kPairs;
+    if (first_ < end_) steps = ceil_div(uint32_t(end_ - first_), stride_);
   }
 
   bool exists;

@@ -13,11 +13,11 @@ __global__ void add_shares(const __grid_constant__ ConvWeightGradArgs args, Prod
   const int offset = blockIdx.y;
   const int64_t element = 4 * thread_index(), size = int64_t{args.out_channels} * args.pitch;
   await_predecessor();
-  const Shares shares(args.pairs, products.shares);
-  const int end = element < size ? shares.first_of(offset + 1) : 0;
+  const int2 dealt = products.dealt[offset];
+  const int end = element < size ? dealt.x + dealt.y : 0;
   float sums[4] = {};
 #pragma unroll 4
-  for (int share = shares.first_of(offset) + threadIdx.y; share < end; share += blockDim.y) {
+  for (int share = dealt.x + threadIdx.y; share < end; share += blockDim.y) {
     const auto part = Pack<float, 4>::load(products.sums + share * size + element);
     for (int i = 0; i < 4; ++i) sums[i] += part[i];
   }

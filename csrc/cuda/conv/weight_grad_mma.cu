@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kSide))
   extern __shared__ __align__(128) char memory[];
   S& shared = *reinterpret_cast<S*>(memory);
   await_predecessor();
-  const Share<S::kPairs> share(args.pairs);
+  const Share<S::kPairs> share(args.pairs, products);
   if (!share.exists) return;
   const int columns = ceil_div(args.pitch, kSide);
   const int first_out = blockIdx.x / columns * kSide, first_in = blockIdx.x % columns * kSide;

@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   auto& shared = *reinterpret_cast<Shared<N>*>(memory);
   const Ring ring(memory, shared.kStages, sizeof shared.stages[0], shared.barriers);
   await_predecessor();
-  const Share<kPairs> share(args.pairs);
+  const Share<kPairs> share(args.pairs, products);
   if (!share.exists) return;
   const int columns = ceil_div(args.pitch, width), warpgroup = warpgroup_index();
   const int first_out = blockIdx.x / columns * kOuts, first_in = blockIdx.x % columns * width;

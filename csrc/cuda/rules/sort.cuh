@@ -32,6 +32,9 @@ class Sorter {
   }
   __device__ Run run() const { return {items_, 32}; }
 
+  // Room for a number an item, while no sort is under way.
+  __device__ int32_t* spare() const { return reinterpret_cast<int32_t*>(other_keys_); }
+
   // Sorts by `bits` bits from `first_bit` up. Afterwards `keys` and `values` point at the result.
   __device__ void sort(int first_bit, int bits) {
     bits = max(bits, 1);
@@ -121,11 +124,7 @@ class Sorter {
     uint32_t later = 0, up_to = 0;
     if (bin < kBins) {
       for (int i = 0; i < kParts; ++i) later += shared.after[i][bin], up_to += shared.before[i][bin];
-      up_to += later;
-      for (int lanes = 1; lanes < 32; lanes *= 2) {
-        const uint32_t lesser = __shfl_up_sync(kAllLanes, up_to, lanes);
-        if (lane_index() >= lanes) up_to += lesser;
-      }
+      up_to = sum_up_to_lane(up_to + later);
       if (lane_index() == 31) shared.warp_totals[warp_index()] = up_to;
     }
     __syncthreads();

@@ -15,14 +15,65 @@ struct Plain {
   int offsets;
 
   static Plain search(const Search& search, int offsets, const Launch& launch) {
-    int32_t* neighbors = launch.scratch<int32_t>((offsets + ceil_div(offsets, 32)) * search.pitch);
-    uint32_t* masks = reinterpret_cast<uint32_t*>(neighbors + offsets * search.pitch);
-    search_for_neighbors(search, {neighbors, masks, offsets}, launch);
+    const int in_lines = round_up(offsets, search.geometry.size[search.geometry.dims - 1]);
+    int32_t* neighbors = launch.scratch<int32_t>((in_lines + ceil_div(in_lines, 32)) * search.pitch);
+    uint32_t* masks = reinterpret_cast<uint32_t*>(neighbors + in_lines * search.pitch);
+    search_for_neighbors(search, {neighbors, masks, in_lines}, launch);
     return {neighbors, masks, search.output_rows, search.slots, search.pitch, offsets};
   }
 
   __device__ uint32_t mask(int word, int64_t slot) const { return masks[word * pitch + slot]; }
 };
+
+constexpr int kBand = kTablePadding;  // slots
+
+// For a warp: how many offsets the tiles of a band use, as far as their keys tell.
+__device__ int work_of(const uint64_t* band, int key_bits) {
+  int work = 0;
+#pragma unroll
+  for (int tile = 0; tile < kBand; tile += kTileSlots) {
+    uint32_t mask = 0;
+    for (int i = 0; i < kTileSlots; i += 32) {
+      const uint32_t parities = band[tile + i + lane_index()] >> 32 & ((1u << key_bits) - 1);
+      mask |= parities ^ parities >> 1;
+    }
+    work += __popc(__reduce_or_sync(kAllLanes, mask));
+  }
+  return work;
+}
+
+// Writes the sorted slots with each chunk's bands in the order of their work, so that a convolution can deal
+// them out evenly without looking at them. A last band that is not full stays last.
+__device__ void write_bands(const CutIntoTilesArgs& args, const Sorter& sorter) {
+  const uint32_t slots = args.search.slots, bands = slots / kBand, per_chunk = (1 << args.chunk_bits) / kBand;
+  const uint32_t warp = thread_index() / 32, warps = gridDim.x * kTeamWarps;
+  int32_t* const works = sorter.spare();
+  for (uint32_t band = warp; band < bands; band += warps) {
+    const int work = work_of(sorter.keys + band * kBand, args.key_bits);
+    if (lane_index() == 0) works[band] = work;
+  }
+  await_team();
+  for (uint32_t band = warp; band <= bands; band += warps) {
+    uint32_t place = band;
+    if (band < bands) {
+      const uint32_t first = band / per_chunk * per_chunk, end = min(first + per_chunk, bands);
+      int earlier = 0;
+#pragma unroll 8
+      for (uint32_t other = first + lane_index(); other < end; other += 32) {
+        earlier += works[other] < works[band] + (other < band);
+      }
+      place = first + __reduce_add_sync(kAllLanes, earlier);
+    }
+    uint32_t sources[kBand / 32];
+    const uint32_t from = band * kBand + lane_index(), to = place * kBand + lane_index();
+#pragma unroll
+    for (int i = 0; i < kBand; i += 32) sources[i / 32] = from + i < slots ? sorter.keys[from + i] : 0;
+#pragma unroll
+    for (int i = 0; i < kBand; i += 32) {
+      if (from + i < slots) args.rows[to + i] = sources[i / 32];
+    }
+  }
+}
 
 // In Gray order, consecutive masks differ by one offset. In plain order a carry changes many.
 __global__ void __launch_bounds__(kTeamThreads)
@@ -39,7 +90,7 @@ __global__ void __launch_bounds__(kTeamThreads)
   });
   // With more chunks than the key has room for, some far apart share a number. That costs only locality.
   sorter.sort(32, min(32, args.key_bits + bit_length((plain.slots - 1) >> args.chunk_bits)));
-  sorter.for_each([&](uint32_t slot) { args.rows[slot] = uint32_t(sorter.keys[slot]); });
+  write_bands(args, sorter);
 }
 
 constexpr int kTileWarps = 4;

@@ -20,12 +20,6 @@ inline Grid team_for(int64_t items, int items_per_block, const Launch& launch) {
 
 __device__ __forceinline__ void await_team() { cooperative_groups::this_grid().sync(); }
 
-__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
-__device__ __forceinline__ int warp_index() { return threadIdx.x / 32; }
-__device__ __forceinline__ int count_before_lane(uint32_t lanes) {
-  return __popc(lanes & ((1u << lane_index()) - 1));
-}
-
 // The run of items that falls to this warp. The runs follow each other as the warps do.
 struct Run {
   uint32_t begin, end;

@@ -1,0 +1,156 @@
+// Batch norm: the moments, the running statistics and the output.
+#include "cuda/batch_norm/line.cuh"
+#include "cuda/batch_norm/strip.cuh"
+
+namespace sparsepool {
+namespace {
+
+// Sums are taken around a typical value, so that squares of the mean never arise. The median of three rows
+// is typical even if one of them is not.
+template <typename S>
+__device__ float typical_value(const S& strip, const BatchMomentsArgs& args) {
+  const int channel = strip.tended_channel();
+  if (channel < 0 || args.rows == 0) return 0;
+  const auto* column = static_cast<const typename S::T*>(args.features) + channel;
+  const float a = column[0], b = column[args.rows / 2 * args.channels];
+  const float c = column[(args.rows - 1) * args.channels];
+  return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c));
+}
+
+// It comes in a launch before `normalize`, whose blocks all read the number.
+__device__ void count_batch(int64_t* batches_tracked, float rows) {
+  if (batches_tracked && rows > 1) ++*batches_tracked;
+}
+
+__global__ void count_joined_batch(int64_t* batches_tracked, const float* moments) {
+  count_batch(batches_tracked, moments[0]);
+}
+
+template <typename S>
+__global__ void __launch_bounds__(kMostThreads, 1)
+    sum_moments(const __grid_constant__ BatchMomentsArgs args, Partials partials, int64_t* batches_tracked) {
+  await_predecessor();
+  const S strip(args.channels);
+  float typical[kEight], sums[2][kEight] = {};
+  strip.share(typical_value(strip, args), typical);
+  strip.template for_each_row<8 / sizeof(typename S::T)>(
+      args.rows, false, [&](int64_t row) { return strip.load(args.features, row); },
+      [&](int64_t, const auto& x) {
+        for (int i = 0; i < kEight; ++i) {
+          const float away = x[i] - typical[i];
+          sums[0][i] += away, sums[1][i] += away * away;
+        }
+      });
+  strip.store_partial(partials, sums);
+  if (blockIdx.y == 0 && strip.tended_channel() == 0) count_batch(batches_tracked, args.rows);
+}
+
+// The tended channel's moments, which the first row of blocks also stores.
+template <typename S>
+__device__ Moments finish_moments(const S& strip, const BatchMomentsArgs& args, const Partials& partials) {
+  const float typical = typical_value(strip, args), count = args.rows;
+  const float2 sums = strip.add_partials(partials);
+  const float away = sums.x / fmaxf(count, 1);
+  const Moments moments{count, typical + away, max_or_nan(fmaf(-away, away, sums.y / fmaxf(count, 1)), 0)};
+  if (blockIdx.y == 0 && strip.tended_channel() >= 0) {
+    moments.store(args.moments, args.channels, strip.tended_channel());
+  }
+  return moments;
+}
+
+template <typename S>
+__global__ void __launch_bounds__(kMostThreads, 1)
+    store_moments(const __grid_constant__ BatchMomentsArgs args, Partials partials) {
+  await_predecessor();
+  finish_moments(S(args.channels), args, partials);
+}
+
+__device__ void track_statistics(const BatchNormArgs& args, const Moments& moments, int channel) {
+  if (moments.count <= 1) return;
+  const float share = args.momentum >= 0 ? args.momentum : 1.f / *args.batches_tracked;
+  const float variance = moments.variance * (moments.count / (moments.count - 1));
+  const Norm& norm = args.norm;
+  const float old_mean = read(norm.running_mean, channel), old_variance = read(norm.running_var, channel);
+  write(norm.running_mean, channel, (1 - share) * old_mean + share * moments.mean);
+  write(norm.running_var, channel, (1 - share) * old_variance + share * variance);
+}
+
+HOST_DEVICE BatchMomentsArgs moments_args(const BatchNormArgs& args) {
+  return {args.features, args.dtype, args.rows, args.channels, args.norm.moments};
+}
+
+// Without partials, the norm has its moments already. The passes that follow a reduction run backwards: the
+// last rows are still in the cache.
+template <typename S>
+__global__ void __launch_bounds__(kMostThreads, 1)
+    normalize(const __grid_constant__ BatchNormArgs args, Partials partials) {
+  await_predecessor();
+  const S strip(args.channels);
+  Moments moments{};
+  if (partials) moments = finish_moments(strip, moments_args(args), partials);
+  Line tended{}, line[kEight];
+  if (const int channel = strip.tended_channel(); channel >= 0) {
+    if (!partials) moments = Moments::of(args.norm, args.channels, channel);
+    tended = Line::of(args.norm, moments, channel);
+    if (args.batches_tracked && blockIdx.y == 0) track_statistics(args, moments, channel);
+  }
+  strip.share(tended, line);
+
+  struct Row {
+    typename S::Values x, residual;
+  };
+  const float least = args.relu ? 0.f : -INFINITY;
+  strip.template for_each_row<4 / sizeof(typename S::T)>(
+      args.rows, true,
+      [&](int64_t row) {
+        return Row{strip.load(args.features, row),
+                   args.residual ? strip.load(args.residual, row) : typename S::Values{}};
+      },
+      [&](int64_t row, const Row& in) {
+        float out[kEight];
+        uint32_t passed = 0;
+        for (int i = 0; i < kEight; ++i) {
+          out[i] = max_or_nan(line[i](in.x[i]) + in.residual[i], least);
+          passed |= (out[i] != 0) << i;
+        }
+        strip.store(args.out, row, out);
+        if (args.passed) args.passed[strip.byte_of_bits(row)] = passed;
+      });
+}
+
+Partials start_sums(const BatchMomentsArgs& args, int64_t* batches_tracked, const Launch& launch) {
+  const Grid grid = grid_over(args.rows, args.channels, kMostThreads, launch);
+  const Partials partials = Partials::of(grid, launch);
+  with_strip(args.dtype, args.channels % kEight == 0 && aligned_to_16(args.features), [&](auto strip) {
+    start(sum_moments<STRIP(strip)>, grid, launch, args, partials, batches_tracked);
+  });
+  return partials;
+}
+
+void start_output(const BatchNormArgs& args, const Partials& partials, const Launch& launch) {
+  const Grid grid = grid_over(args.rows, args.channels, kMostThreads, launch);
+  with_strip(args.dtype, args.channels % kEight == 0 && aligned_to_16(args.features, args.residual),
+             [&](auto strip) { start(normalize<STRIP(strip)>, grid, launch, args, partials); });
+}
+
+}  // namespace
+
+void batch_moments(const BatchMomentsArgs& args, const Launch& launch) {
+  const Partials partials = start_sums(args, nullptr, launch);
+  const Grid grid = grid_over(0, args.channels, kMostThreads, launch);
+  with_type(args.dtype, [&](auto value) {
+    start(store_moments<Strip<decltype(value), false>>, grid, launch, args, partials);
+  });
+}
+
+void batch_norm(const BatchNormArgs& args, const Launch& launch) {
+  if (args.batches_tracked)
+    start(count_joined_batch, {1, 1}, launch, args.batches_tracked, args.norm.moments);
+  start_output(args, {}, launch);
+}
+
+void whole_batch_norm(const BatchNormArgs& args, const Launch& launch) {
+  start_output(args, start_sums(moments_args(args), args.batches_tracked, launch), launch);
+}
+
+}  // namespace sparsepool
