@@ -6,7 +6,7 @@ from sites import line, random_coords, random_tensor
 from tolerance import assert_close
 
 import sparsepool as sp
-from sparsepool.kernels import backends
+from sparsepool.kernels import backends, conv
 
 # grid, kernel_size, stride, padding, dilation
 GEOMETRIES = [
@@ -138,6 +138,16 @@ def test_float64_matches_dense(device, kind):
 @kinds
 def test_groups_match_dense(device, dtype, kind):
     assert_matches_dense(kind, CUBE, 129, 6, 9, device, dtype, groups=3)
+
+
+@pytest.mark.gpu
+@geometries
+@pytest.mark.parametrize("kind", ["strided", "inverse"])
+@pytest.mark.parametrize("wgmma", [True, False])
+def test_the_tiles_of_large_strided_layers_match_dense(monkeypatch, wgmma, kind, geometry):
+    monkeypatch.setattr(conv, "_WORTH_OF_TILES", 0)
+    with backends.switched(wgmma=wgmma):
+        assert_matches_dense(kind, geometry, 150, 20, 24, "cuda", torch.float16)
 
 
 @pytest.mark.gpu

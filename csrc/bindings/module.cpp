@@ -1,4 +1,4 @@
-// The Python module of one backend. Each kernel becomes `name(device, stream, threads, fields)`.
+// The Python module of one backend. Each kernel becomes `name(device, stream, threads, *fields)`.
 #include "bindings/scratch.h"
 #include "bindings/unpack.h"
 #include "interface/active_pooling.h"
@@ -26,7 +26,7 @@ using DeviceGuard = CudaDeviceGuard;
 
 template <typename Result, typename Args>
 void bind(py::module_& module, const char* name, Result (*kernel)(const Args&, const Launch&)) {
-  module.def(name, [kernel](int device, uintptr_t stream, int threads, py::handle fields) {
+  module.def(name, [kernel](int device, uintptr_t stream, int threads, const py::args& fields) {
     const auto args = unpack<Args>(fields);
     CallScratch scratch(stream);
     const py::gil_scoped_release unlocked;

@@ -48,7 +48,7 @@ def check_norm(state: NormState, channels: int, x: Tensor) -> NormState:
         ):
             break
     else:
-        if tracked is None or (tracked.dtype is torch.int64 and tracked.device == device and tracked.numel()):
+        if tracked is None or (tracked.dtype, tracked.device, tracked.numel()) == (torch.int64, device, 1):
             return state
 
     if (mean is None) != (variance is None) or (mean is None and (tracked is not None or not training)):

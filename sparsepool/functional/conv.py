@@ -16,8 +16,6 @@ from sparsepool.functional.groups import bundles, depthwise
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import conv as kernels
 from sparsepool.kernels.backends import KERNEL_DTYPES
-from sparsepool.kernels.batch_norm import Norm
-from sparsepool.kernels.conv import Epilogue
 from sparsepool.kernels.eager import eager
 from sparsepool.kernels.precision import sum_type
 from sparsepool.rules.geometry import Sizes
@@ -41,7 +39,7 @@ class _Conv(torch.autograd.Function):
     ) -> Tensor:
         links, transposed, settings, relu = ctx.plan = plan
         x = kernels.readable(x)
-        out, for_norm = kernels.conv(x, weight, links, transposed, Epilogue(bias)), ()
+        out, for_norm = kernels.conv(x, weight, links, transposed, bias), ()
         if settings is not None:
             out, for_norm = norm_forward(out, norm_weight, norm_bias, residual, settings, relu)  # type: ignore[assignment]
         ctx.save_for_backward(x, weight, *for_norm)
@@ -63,7 +61,7 @@ class _Conv(torch.autograd.Function):
         grad = kernels.readable(grad)
         weight_grad = kernels.weight_gradient(x, grad, weight, links, transposed) if for_weight else None
         del x
-        x_grad = kernels.conv(grad, weight, links, transposed, Epilogue(), backward=True) if for_x else None
+        x_grad = kernels.conv(grad, weight, links, transposed, backward=True) if for_x else None
         return x_grad, weight_grad, bias_grad, *norm_grads, None
 
 
@@ -119,12 +117,13 @@ def convolve(
         plan = (links, transposed, settings, relu)
         out = _apply_conv(features, weight, bias, norm_weight, norm_bias, residual, plan)
     elif settings and settings.training:
-        out = kernels.conv(kernels.readable(features), weight, links, transposed, Epilogue(bias))
+        out = kernels.conv(kernels.readable(features), weight, links, transposed, bias)
         out = norm_forward(out, norm_weight, norm_bias, residual, settings, relu, for_backward=False)[0]
     else:
-        running = settings and Norm(norm_weight, norm_bias, *settings[:3], None)
-        epilogue = Epilogue(bias, running, residual, relu)
-        out = kernels.conv(kernels.readable(features), weight, links, transposed, epilogue)
+        running = settings and (norm_weight, norm_bias, *settings[:3], None)
+        out = kernels.conv(
+            kernels.readable(features), weight, links, transposed, bias, running, residual, relu
+        )
     return on_sites(out, sites, steps)
 
 

@@ -58,11 +58,11 @@ class _LocalResponseNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, dim: int, window: kernels.Window) -> Tensor:
         ctx.dim, ctx.window = dim, window
         ctx.save_for_backward(x)
-        return kernels.normalise(x, dim, window)
+        return kernels.normalize(x, dim, window)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         if torch.is_grad_enabled():
             return differentiable_gradient(kernels.portable, grad, x, ctx.dim, ctx.window), None, None
-        return kernels.normalise(x, ctx.dim, ctx.window, grad), None, None
+        return kernels.normalize(x, ctx.dim, ctx.window, grad), None, None

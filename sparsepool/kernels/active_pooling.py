@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsepool.kernels.backends import run, serves, serves_device
+from sparsepool.kernels.backends import kernels_on, serves, serves_device
 from sparsepool.kernels.precision import widened
 
 MODES = {"sum": 0, "mean": 1, "max": 2}
@@ -33,7 +33,9 @@ def pool(features: Tensor, groups: Groups, mode: str) -> tuple[Tensor, Tensor | 
     out = features.new_empty(count, channels)
     winners = groups.order.new_empty(count, channels) if mode == "max" else None
     partials = features.new_empty(entries // (_PIECE - 1), channels, dtype=torch.int64)
-    run("active_pooling", features, features.dtype, channels, fields, MODES[mode], out, winners, partials)
+    kernels_on(features).active_pooling(
+        features, features.dtype, channels, fields, MODES[mode], out, winners, partials
+    )
     return out, winners
 
 
@@ -44,7 +46,9 @@ def spread(pooled: Tensor, groups: Groups, mode: str, winners: Tensor | None) ->
     pooled = pooled.contiguous()
     rows, channels = groups.owners.shape[0], pooled.shape[1]
     out = pooled.new_empty(rows, channels)
-    run("spread_groups", pooled, pooled.dtype, channels, groups.fields(), MODES[mode], winners, out, rows)
+    kernels_on(pooled).spread_groups(
+        pooled, pooled.dtype, channels, groups.fields(), MODES[mode], winners, out, rows
+    )
     return out
 
 
@@ -59,7 +63,7 @@ def read_table(table: Tensor, rows: int) -> tuple[Groups | None, bool]:
     torch.cumsum(table[:, 0], 0, dtype=torch.int32, out=starts[1:])
     order, owners = table.new_empty(samples * max_active), table.new_full((rows,), -1)
     if serves_device(table):
-        run("read_pooling_table", table, samples, max_active, rows, starts, order, owners, faults)
+        kernels_on(table).read_pooling_table(table, samples, max_active, rows, starts, order, owners, faults)
     else:
         _portable_read_table(table, order, owners, faults)
     entries, out_of_range, repeats = report[-3:].tolist()

@@ -8,17 +8,22 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsepool.kernels.streams import current_handle
+from sparsepool.kernels.memory import allocator
+from sparsepool.kernels.streams import current_gpu, current_handle
 
 KERNEL_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
 INSTRUCTION_SETS = ("avx512", "avx2", "generic")
 _REINSTALL = "reinstall sparsepool with pip's --no-cache-dir"
+
+
+class Kernels(SimpleNamespace):
+    """Has each kernel of csrc/interface, as a function of its struct's fields, and an allocator `empty`."""
 
 
 @dataclass
@@ -108,12 +113,23 @@ def serves(features: Tensor) -> bool:
     return features.dtype in KERNEL_DTYPES and serves_device(features)
 
 
-def run(kernel: str, *fields: Any) -> Any:
-    """Call a kernel with the fields of its struct in csrc/interface. The first is a tensor on its device."""
-    index = fields[0].get_device()
-    if index < 0:
-        return getattr(_load(cpu_backend(switches.cpu)), kernel)(-1, 0, torch.get_num_threads(), fields)
-    return getattr(_load("cuda"), kernel)(index, current_handle(index), 0, fields)
+@functools.lru_cache(maxsize=256)
+def _bind(backend: str, gpu: int, stream: int, threads: int, current_gpu: int | None) -> Kernels:
+    module, device = _load(backend), torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
+    calls = {
+        name: functools.partial(kernel, gpu, stream, threads)
+        for name, kernel in vars(module).items()
+        if callable(kernel)
+    }
+    return Kernels(empty=allocator(device, gpu == current_gpu), **calls)
+
+
+def kernels_on(tensor: Tensor) -> Kernels:
+    """The kernels for a tensor that is served, with torch's present stream or count of threads."""
+    gpu = tensor.get_device()
+    if gpu < 0:
+        return _bind(cpu_backend(switches.cpu), gpu, 0, torch.get_num_threads(), None)
+    return _bind("cuda", gpu, current_handle(gpu), 0, current_gpu())
 
 
 def _gpu_path(index: int) -> str:

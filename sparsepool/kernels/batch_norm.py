@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsepool.kernels.backends import run, serves
-from sparsepool.kernels.memory import empty
+from sparsepool.kernels.backends import kernels_on, serves
 from sparsepool.kernels.precision import widened
 
 Join = Callable[[Tensor], Tensor]
@@ -32,7 +31,7 @@ def moments(x: Tensor) -> Tensor:
         mean = x.sum(0) / max(rows, 1)
         return torch.stack([torch.full_like(mean, rows), mean, (x - mean).square().sum(0) / max(rows, 1)])
     result = x.new_empty((3, channels), dtype=torch.float32)
-    run("batch_moments", x, x.dtype, rows, channels, result)
+    kernels_on(x).batch_moments(x, x.dtype, rows, channels, result)
     return result
 
 
@@ -87,27 +86,14 @@ def normalize(
             _track(norm, batches_tracked, momentum)
         out = activate(x, norm, residual, relu)
         return out.to(x.dtype), norm.moments, out != 0 if relu and for_backward else None
-    (rows, channels), dtype = x.shape, x.dtype
-    kernel, passed = "batch_norm", None
+    kernels, (rows, channels), dtype = kernels_on(x), x.shape, x.dtype
+    kernel, passed = kernels.batch_norm, None
     if training and batch is None:
-        kernel, batch = "whole_batch_norm", empty(x, (3, channels), (channels, 1), torch.float32)
+        kernel, batch = kernels.whole_batch_norm, kernels.empty((3, channels), (channels, 1), torch.float32)
     if relu and for_backward and not (residual is None and x.is_cuda):
-        passed = empty(x, (rows * ((channels + 7) // 8),), (1,), torch.uint8)
-    out = empty(x, (rows, channels), (channels, 1), dtype)
-    run(
-        kernel,
-        x,
-        dtype,
-        rows,
-        channels,
-        (*state, batch),
-        residual,
-        relu,
-        out,
-        passed,
-        batches_tracked,
-        momentum,
-    )
+        passed = kernels.empty((rows * ((channels + 7) // 8),), (1,), torch.uint8)
+    out = kernels.empty((rows, channels), (channels, 1), dtype)
+    kernel(x, dtype, rows, channels, (*state, batch), residual, relu, out, passed, batches_tracked, momentum)
     return out, batch, passed
 
 
@@ -140,19 +126,19 @@ def gradients(
     """`norm` has the fields of a Norm. `join` turns this rank's sums into those of all ranks."""
     if not serves(x):
         return _portable_gradients(grad, x, Norm._make(norm), passed, for_residual, join)
-    (rows, channels), dtype, weight, bias = x.shape, x.dtype, norm[0], norm[1]
+    kernels, (rows, channels), dtype, weight, bias = kernels_on(x), x.shape, x.dtype, norm[0], norm[1]
     pitch, step = grad.stride()
     if step != 1:
         grad, pitch = grad.contiguous(), channels
-    x_grad = empty(x, (rows, channels), (channels, 1), dtype)
-    residual_grad = empty(x, (rows, channels), (channels, 1), dtype) if for_residual else None
-    weight_grad = None if weight is None else empty(x, (channels,), (1,), weight.dtype)
-    bias_grad = None if bias is None else empty(x, (channels,), (1,), bias.dtype)
+    x_grad = kernels.empty((rows, channels), (channels, 1), dtype)
+    residual_grad = kernels.empty((rows, channels), (channels, 1), dtype) if for_residual else None
+    weight_grad = None if weight is None else kernels.empty((channels,), (1,), weight.dtype)
+    bias_grad = None if bias is None else kernels.empty((channels,), (1,), bias.dtype)
     source = grad, pitch, x, dtype, rows, channels, norm, passed, relu and passed is None
     if join is None:
-        run("whole_batch_norm_grad", x_grad, residual_grad, source, bias_grad, weight_grad)
+        kernels.whole_batch_norm_grad(x_grad, residual_grad, source, bias_grad, weight_grad)
     else:
-        sums = empty(x, (2, channels), (channels, 1), torch.float32)
-        run("batch_norm_sums", sums, source, bias_grad, weight_grad)
-        run("batch_norm_grad", join(sums), source, x_grad, residual_grad)
+        sums = kernels.empty((2, channels), (channels, 1), torch.float32)
+        kernels.batch_norm_sums(sums, source, bias_grad, weight_grad)
+        kernels.batch_norm_grad(join(sums), source, x_grad, residual_grad)
     return x_grad, weight_grad, bias_grad, residual_grad

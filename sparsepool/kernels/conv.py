@@ -3,16 +3,19 @@
 A weight is contiguous `[out, *kernel, in]`, of any floating type, and is rounded to the features' type.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from sparsepool.kernels.backends import run, serves, switches
+from sparsepool.kernels.backends import kernels_on, serves, switches
 from sparsepool.kernels.batch_norm import Norm, activate
-from sparsepool.kernels.memory import empty
 from sparsepool.kernels.precision import widened
 from sparsepool.kernels.tables import Pairs, Table
+
+# The tensor cores do so many multiplications in the time that it takes to cut a table into tiles.
+_WORTH_OF_TILES = 2**33
+_LEAST_WORK = 2**13  # However narrow its layer, an entry of a table takes as long as so many of them.
 
 
 class Links(Protocol):
@@ -20,19 +23,11 @@ class Links(Protocol):
 
     symmetric: bool
 
+    def size(self, transposed: bool) -> int: ...
     def table(self, transposed: bool) -> Table: ...
     def fresh_table(self, transposed: bool) -> Table: ...
     def tiles(self, transposed: bool) -> Table: ...
     def pairs(self, transposed: bool) -> Pairs: ...
-
-
-class Epilogue(NamedTuple):
-    """`relu(norm(sum + bias) + residual)`"""
-
-    bias: Tensor | None = None
-    norm: Norm | None = None
-    residual: Tensor | None = None
-    relu: bool = False
 
 
 def _instructions(x: Tensor) -> tuple[bool, bool]:
@@ -53,21 +48,31 @@ def readable(x: Tensor) -> Tensor:
     return x
 
 
-def _portable(x: Tensor, matrices: Tensor, table: Table, epilogue: Epilogue) -> Tensor:
+def _portable_sums(x: Tensor, matrices: Tensor, table: Table) -> Tensor:
     wide = widened(x)
     matrices = matrices.to(x.dtype).to(wide.dtype)
     out = wide.new_zeros((table.slots, matrices.shape[2]))
     with torch.autocast(x.device.type, enabled=False):
         for matrix, (inputs, outputs) in zip(matrices, table.links(x.device), strict=True):
             out[outputs] += wide[inputs] @ matrix
-    bias, norm, residual, relu = epilogue
-    return activate(out if bias is None else out + bias, norm, residual, relu).to(x.dtype)
+    return out
 
 
 def conv(
-    x: Tensor, weight: Tensor, links: Links, transposed: bool, epilogue: Epilogue, backward: bool = False
+    x: Tensor,
+    weight: Tensor,
+    links: Links,
+    transposed: bool,
+    bias: Tensor | None = None,
+    norm: tuple | None = None,
+    residual: Tensor | None = None,
+    relu: bool = False,
+    backward: bool = False,
 ) -> Tensor:
-    """The convolution of `readable` rows or, with `backward`, the input gradient from `readable` ones."""
+    """`relu(norm(conv(x) + bias) + residual)` of `readable` rows, where `norm` has the fields of a Norm.
+
+    With `backward`, `x` is the output's gradient, and the result the input's.
+    """
     shape, dtype = weight.shape, x.dtype
     in_channels, out_channels = (shape[0], shape[-1]) if backward else (shape[-1], shape[0])
     transposed = transposed != backward
@@ -76,21 +81,29 @@ def conv(
 
     if not serves(x):
         matrices = weight.flatten(1, -2).permute((1, 0, 2) if backward else (1, 2, 0))
-        return _portable(x, matrices.flip(0) if flip else matrices, links.table(transposed), epilogue)
+        sums = _portable_sums(x, matrices.flip(0) if flip else matrices, links.table(transposed))
+        running = Norm._make(norm) if norm else None
+        return activate(sums if bias is None else sums + bias, running, residual, relu).to(dtype)
 
-    pitch = x.shape[1]
-    if x.is_cuda and (pitch > 8 or dtype is torch.float32):
+    pitch, work = x.shape[1], in_channels * out_channels
+    if not x.is_cuda:
+        table = links.table(transposed)
+    elif pitch == 8 and dtype is not torch.float32:
+        # No other layer wants the table of a stem with a large kernel, which outweighs all of theirs.
+        table = links.fresh_table(transposed) if weight.numel() > 32 * work else links.table(transposed)
+    elif (
+        links.symmetric  # Many layers share these.
+        or dtype is torch.float32
+        or links.size(transposed) * max(work, _LEAST_WORK) > _WORTH_OF_TILES
+    ):
         table = links.tiles(transposed)
-    elif x.is_cuda and weight.numel() > 32 * in_channels * out_channels:
-        # A stem with a large kernel. No other layer wants its table, which outweighs all of theirs.
-        table = links.fresh_table(transposed)
     else:
         table = links.table(transposed)
-    slots, instructions = table.slots, _instructions(x)
-    out = empty(x, (slots, out_channels), (out_channels, 1), dtype)
+    kernels, slots, instructions = kernels_on(x), table.slots, _instructions(x)
+    out = kernels.empty((slots, out_channels), (out_channels, 1), dtype)
     if slots:
-        channels = in_channels, out_channels
-        run("conv", x, dtype, pitch, *channels, weight, backward, flip, table, epilogue, instructions, out)
+        channels, epilogue = (in_channels, out_channels), (bias, norm, residual, relu)
+        kernels.conv(x, dtype, pitch, *channels, weight, backward, flip, table, epilogue, instructions, out)
     return out
 
 
@@ -106,8 +119,8 @@ def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, links: Links, trans
                 grad[outputs].T @ x[inputs] for inputs, outputs in links.table(transposed).links(x.device)
             ]
         return torch.stack(matrices, dim=1).view(weight.shape).to(weight.dtype)
-    shape, pairs = weight.shape, links.pairs(transposed)
-    result = empty(x, tuple(shape), weight.stride(), weight.dtype)
+    kernels, shape, pairs = kernels_on(x), weight.shape, links.pairs(transposed)
+    result = kernels.empty(tuple(shape), weight.stride(), weight.dtype)
     widths = pitch, grad_pitch, shape[-1], shape[0]
-    run("conv_weight_grad", x, grad, x.dtype, *widths, pairs, _instructions(x), result)
+    kernels.conv_weight_grad(x, grad, x.dtype, *widths, pairs, _instructions(x), result)
     return result

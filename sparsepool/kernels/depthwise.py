@@ -6,9 +6,8 @@ A weight is contiguous `[channels, *kernel, 1]`, of any floating type, and is ro
 import torch
 from torch import Tensor
 
-from sparsepool.kernels.backends import run, serves
+from sparsepool.kernels.backends import kernels_on, serves
 from sparsepool.kernels.conv import Links
-from sparsepool.kernels.memory import empty
 from sparsepool.kernels.precision import widened
 from sparsepool.kernels.tables import Table
 
@@ -27,8 +26,9 @@ def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, links: Links, tran
         for factors, (inputs, outputs) in links_by_offset:
             sums[outputs] += x[inputs] * factors
         return (sums if bias is None else sums + bias).to(x.dtype)
-    out = empty(x, (table.slots, channels), (channels, 1), x.dtype)
-    run("depthwise", x, x.dtype, channels, table, weight, flip, bias, out)
+    kernels = kernels_on(x)
+    out = kernels.empty((table.slots, channels), (channels, 1), x.dtype)
+    kernels.depthwise(x, x.dtype, channels, table, weight, flip, bias, out)
     return out
 
 
@@ -40,6 +40,6 @@ def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, table: Table) -> Te
     else:
         parts = min(-(-table.slots // _PIECE), -(-_MOST_PARTIALS // weight.numel()))
         partials = x.new_empty((parts, table.offsets, channels), dtype=torch.float32)
-        run("depthwise_weight_grad", x, grad, x.dtype, channels, table, parts, partials)
+        kernels_on(x).depthwise_weight_grad(x, grad, x.dtype, channels, table, parts, partials)
         sums = partials.sum(0)
     return weight.new_empty(weight.shape).copy_(sums.T.view(weight.shape))

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsepool.kernels.backends import run
+from sparsepool.kernels.backends import kernels_on
 from sparsepool.kernels.precision import widened
 
 REDUCTIONS = {"none": 0, "sum": 1, "mean": 2}
@@ -31,7 +31,7 @@ def softmax_forward(
     loss, _, tally = losses = _losses(logits, (rows,), reduction)
     saved = tally.new_empty(rows, 4) if for_backward else None
     fields = labels, ignore_index, weight, gamma, alpha, losses, saved
-    run("softmax_focal_loss", logits, logits.dtype, rows, classes, *fields)
+    kernels_on(logits).softmax_focal_loss(logits, logits.dtype, rows, classes, *fields)
     return loss, tally, saved
 
 
@@ -42,7 +42,7 @@ def labels_past_last(tally: Tensor) -> bool:
 def softmax_backward(grad: Tensor, logits: Tensor, tally: Tensor, saved: Tensor, reduction: str) -> Tensor:
     out = torch.empty_like(logits)
     loss_grad = grad.contiguous(), REDUCTIONS[reduction], tally
-    run("softmax_focal_loss_grad", logits, logits.dtype, *logits.shape, saved, loss_grad, out)
+    kernels_on(logits).softmax_focal_loss_grad(logits, logits.dtype, *logits.shape, saved, loss_grad, out)
     return out
 
 
@@ -50,7 +50,7 @@ def sigmoid_forward(
     logits: Tensor, targets: Tensor, alpha: float, gamma: float, reduction: str
 ) -> tuple[Tensor, Tensor]:
     loss, _, tally = losses = _losses(logits, logits.shape, reduction)
-    run("sigmoid_focal_loss", logits, logits.dtype, logits.numel(), targets, gamma, alpha, losses)
+    kernels_on(logits).sigmoid_focal_loss(logits, logits.dtype, logits.numel(), targets, gamma, alpha, losses)
     return loss, tally
 
 
@@ -59,8 +59,8 @@ def sigmoid_backward(
 ) -> Tensor:
     out = torch.empty_like(logits)
     loss_grad = grad.contiguous(), REDUCTIONS[reduction], tally
-    run(
-        "sigmoid_focal_loss_grad", logits, logits.dtype, logits.numel(), targets, gamma, alpha, loss_grad, out
+    kernels_on(logits).sigmoid_focal_loss_grad(
+        logits, logits.dtype, logits.numel(), targets, gamma, alpha, loss_grad, out
     )
     return out
 

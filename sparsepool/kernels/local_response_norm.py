@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsepool.kernels.backends import run
+from sparsepool.kernels.backends import kernels_on
 from sparsepool.kernels.precision import widened
 
 _MAX_REGISTER_REACH = 4  # See csrc/interface/local_response_norm.h.
@@ -30,7 +30,7 @@ def dense(x: Tensor) -> Tensor:
     return x if x.permute(slowest_first).is_contiguous() else x.contiguous()
 
 
-def normalise(x: Tensor, dim: int, window: Window, grad: Tensor | None = None) -> Tensor:
+def normalize(x: Tensor, dim: int, window: Window, grad: Tensor | None = None) -> Tensor:
     """The result, or given its `grad` the gradient by `x`. Both have the strides of `x`, which is dense."""
     out = torch.empty_like(x)
     if x.numel() == 0:
@@ -42,7 +42,7 @@ def normalise(x: Tensor, dim: int, window: Window, grad: Tensor | None = None) -
     layout = x.numel() // (channels * inner), channels, inner
     needs_pulls = grad is not None and x.is_cuda and window.above > _MAX_REGISTER_REACH
     pulls = torch.empty_like(x, dtype=torch.float32) if needs_pulls else None
-    run("local_response_norm", x, x.dtype, layout, window, grad, out, pulls)
+    kernels_on(x).local_response_norm(x, x.dtype, layout, window, grad, out, pulls)
     return out
 
 

@@ -3,22 +3,24 @@
 A record is what the gradient needs: each window's count for a mean, each value's offset for a max.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from sparsepool.kernels.backends import run, serves
+from sparsepool.kernels.backends import kernels_on, serves
 from sparsepool.kernels.precision import widened
 from sparsepool.kernels.tables import Table
 
 _MODES = {"sum": 0, "mean": 1, "max": 2}
 
 
-def _run(kernel: str, x: Tensor, table: Table, mode: str, record: Tensor | None) -> Tensor:
+def _run(kernel: Callable, x: Tensor, table: Table, mode: str, record: Tensor | None) -> Tensor:
     x = x.contiguous()
     out = x.new_empty((table.slots, x.shape[1]))
     counts, winners = (record, None) if mode == "mean" else (None, record)
     if out.numel():
-        run(kernel, x, x.dtype, x.shape[1], table, _MODES[mode], counts, winners, out)
+        kernel(x, x.dtype, x.shape[1], table, _MODES[mode], counts, winners, out)
     return out
 
 
@@ -54,12 +56,12 @@ def pool(x: Tensor, table: Table, mode: str, for_backward: bool) -> tuple[Tensor
         record = x.new_empty(table.slots, dtype=torch.int32)
     elif for_backward and mode == "max":
         record = x.new_empty((table.slots, x.shape[1]), dtype=torch.int16)
-    return _run("pooling", x, table, mode, record), record
+    return _run(kernels_on(x).pooling, x, table, mode, record), record
 
 
 def gradient(grad: Tensor, reverse: Table, mode: str, record: Tensor | None) -> Tensor:
     if serves(grad):
-        return _run("pooling_grad", grad, reverse, mode, record)
+        return _run(kernels_on(grad).pooling_grad, grad, reverse, mode, record)
     sums = widened(grad.new_zeros((reverse.slots, grad.shape[1])))
     for offset, (windows, rows) in enumerate(reverse.links(grad.device)):
         shares = widened(grad[windows])

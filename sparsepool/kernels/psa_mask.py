@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsepool.kernels.backends import run
+from sparsepool.kernels.backends import kernels_on
 
 
 def move(source: Tensor, distribute: bool, mask_size: tuple[int, int], backward: bool) -> Tensor:
@@ -12,7 +12,7 @@ def move(source: Tensor, distribute: bool, mask_size: tuple[int, int], backward:
     out = source.new_empty(batch, mask_size[0] * mask_size[1] if backward else height * width, height, width)
     if out.numel():
         sizes = batch, height, width, *mask_size
-        run("psa_mask", source.contiguous(), source.dtype, *sizes, distribute, backward, out)
+        kernels_on(source).psa_mask(source.contiguous(), source.dtype, *sizes, distribute, backward, out)
     return out
 
 

@@ -5,8 +5,7 @@ import itertools
 
 from torch import Tensor, int32, int64
 
-from sparsepool.kernels.backends import run
-from sparsepool.kernels.memory import empty
+from sparsepool.kernels.backends import Kernels, kernels_on
 from sparsepool.kernels.streams import aside
 from sparsepool.kernels.tables import Axes, Box, Geometry, Pairs, Sorted, Table
 
@@ -20,19 +19,19 @@ _UPWARD_CHUNK_BITS = 17
 _KEY_OFFSETS = 27
 
 
-def _ints(like: Tensor, rows: int, columns: int) -> Tensor:
-    return empty(like, (rows, columns), (columns, 1), int32)
+def _ints(kernels: Kernels, rows: int, columns: int) -> Tensor:
+    return kernels.empty((rows, columns), (columns, 1), int32)
 
 
-def _list(like: Tensor, length: int) -> Tensor:
-    return empty(like, (length,), (1,), int32)
+def _list(kernels: Kernels, length: int) -> Tensor:
+    return kernels.empty((length,), (1,), int32)
 
 
 def sort_sites(coords: Tensor) -> tuple[Sorted, Tensor]:
     """Sort stably, and report each column's least value, each one's greatest and the number of repeats."""
-    rows, width = coords.shape
-    result, report = Sorted(_ints(coords, rows, width), _list(coords, rows)), _list(coords, 2 * width + 1)
-    run("sort_sites", coords, rows, width - 1, *result, report)
+    kernels, (rows, width) = kernels_on(coords), coords.shape
+    result, report = Sorted(_ints(kernels, rows, width), _list(kernels, rows)), _list(kernels, 2 * width + 1)
+    kernels.sort_sites(coords, rows, width - 1, *result, report)
     return result, report
 
 
@@ -49,10 +48,10 @@ def reach(coords: Tensor, geometry: Geometry, transposed: bool, box: Box, settle
         )
 
     def find() -> Tensor:
-        room, count = _ints(coords, min(rows * per_site, box.cells), width), _list(coords, 1)
-        run("reach_sites", coords, rows, (width - 1, *geometry, transposed), box, per_site, room, count)
-        (found,) = count.tolist()
-        return room[:found]
+        kernels = kernels_on(coords)
+        room, count = _ints(kernels, min(rows * per_site, box.cells), width), _list(kernels, 1)
+        kernels.reach_sites(coords, rows, (width - 1, *geometry, transposed), box, per_site, room, count)
+        return room[: int(count)]
 
     reached = aside(find, coords.get_device()) if settled and coords.is_cuda else find()
     return reached if per_site == 1 else reached.clone()
@@ -72,9 +71,10 @@ def _search(outputs: Sorted, inputs: Sorted, geometry: Geometry, transposed: boo
 def table(outputs: Sorted, inputs: Sorted, geometry: Geometry, transposed: bool) -> Table:
     """A table whose slots are the output sites in sorted order."""
     search, slots, pitch = _search(outputs, inputs, geometry, transposed)
-    neighbors = _ints(outputs.coords, geometry.offsets, pitch)
-    run("find_neighbors", neighbors, search)
-    return Table(neighbors, outputs.order, None, slots, pitch, geometry.offsets)
+    kernels, offsets = kernels_on(outputs.coords), geometry.offsets
+    neighbors = _ints(kernels, offsets, pitch)
+    kernels.find_neighbors(neighbors, search)
+    return Table(neighbors, outputs.order, None, slots, pitch, offsets)
 
 
 @functools.cache
@@ -92,27 +92,27 @@ def _key_offsets(size: Axes, skip_centre: bool) -> Axes:
 def tiles(outputs: Sorted, inputs: Sorted, geometry: Geometry, transposed: bool) -> Table:
     """CUDA only. Rows with like neighbours share a tile, which can then skip the other offsets."""
     search, slots, pitch = _search(outputs, inputs, geometry, transposed)
-    coords, offsets = outputs.coords, geometry.offsets
+    kernels, offsets = kernels_on(outputs.coords), geometry.offsets
     parts = (
-        _ints(coords, offsets, pitch),
-        _list(coords, slots),
-        _ints(coords, -(-offsets // 32), pitch // _TILE_SLOTS),
+        _ints(kernels, offsets, pitch),
+        _list(kernels, slots),
+        _ints(kernels, -(-offsets // 32), pitch // _TILE_SLOTS),
     )
     if slots:
         # Every site is its own neighbour, which tells nothing.
         key = _key_offsets(geometry.size, outputs is inputs and offsets % 2 == 1 and offsets > 1)
         chunk_bits = _UPWARD_CHUNK_BITS if transposed else _CHUNK_BITS
-        run("cut_into_tiles", *parts, search, key, len(key), chunk_bits)
+        kernels.cut_into_tiles(*parts, search, key, len(key), chunk_bits)
     return Table(*parts, slots, pitch, offsets)
 
 
 def pairs(coarse: Sorted, fine: Sorted, geometry: Geometry, symmetric: bool) -> Pairs:
     """Lists of (fine row, coarse row), in room for the most there can be: counting would be a read."""
     search, slots, _ = _search(coarse, fine, geometry, False)
-    coords, mirrored = fine.coords, symmetric and fine.coords.is_cuda
+    kernels, coords, mirrored = kernels_on(fine.coords), fine.coords, symmetric and fine.coords.is_cuda
     offsets = geometry.offsets // 2 + 1 if mirrored else geometry.offsets
     rows = min(slots, coords.shape[0])
     capacity = min(rows * offsets, coords.shape[0] * geometry.most_reached(False))
-    lists = _list(coords, capacity), _list(coords, capacity), empty(coords, (offsets + 1,), (1,), int64)
-    run("list_pairs", *lists, capacity, offsets, search)
+    lists = _list(kernels, capacity), _list(kernels, capacity), kernels.empty((offsets + 1,), (1,), int64)
+    kernels.list_pairs(*lists, capacity, offsets, search)
     return Pairs(*lists, rows, geometry.offsets, mirrored)

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-# The public torch.cuda.current_stream takes longer than a launch.
+# The public torch.cuda.current_stream takes longer than a launch. A torch for the CPU has neither of these.
 current_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", int)
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", int)
 
 _known: dict[tuple[int, int], torch.cuda.Stream] = {}
 
@@ -26,7 +27,7 @@ def _urgent_stream(gpu: int) -> torch.cuda.Stream:
 
 def aside(work: Callable[[], Tensor], gpu: int) -> Tensor:
     """Do work that ends in a host read ahead of all that is queued, which the read would otherwise drain."""
-    if gpu != torch._C._cuda_getDevice():  # Setting a stream would set the device.
+    if gpu != current_gpu():  # Setting a stream would set the device.
         return work()
     stream = current_stream(gpu)
     torch.cuda.set_stream(_urgent_stream(gpu))

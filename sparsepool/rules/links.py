@@ -28,6 +28,10 @@ class Links:
         outputs, inputs = (self.fine, self.coarse) if transposed else (self.coarse, self.fine)
         return outputs.sorted(), inputs.sorted(), self.geometry, transposed
 
+    def size(self, transposed: bool = False) -> int:
+        """The number of entries in a table."""
+        return (self.fine if transposed else self.coarse).rows * self.geometry.offsets
+
     def table(self, transposed: bool = False) -> Table:
         """Slots in the sorted order of their sites."""
         return self._identity or self._cache.get(("table", transposed), self.fresh_table, transposed)

@@ -14,7 +14,6 @@ from sparsepool.functional.graph import graph_is_retained
 from sparsepool.kernels import active_pooling
 from sparsepool.kernels import conv as kernels
 from sparsepool.kernels.active_pooling import Groups
-from sparsepool.kernels.conv import Epilogue
 from sparsepool.kernels.precision import sum_type
 from sparsepool.kernels.tables import Geometry, Pairs, Sorted, Table
 from sparsepool.rules.links import Links
@@ -102,7 +101,7 @@ class RepeatConv(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, links: RepeatLinks) -> Tensor:
         x, weight, ctx.links = kernels.readable(x), weight.contiguous(), links
         ctx.save_for_backward(x, weight)
-        return kernels.conv(x, weight, links, False, Epilogue(bias))
+        return kernels.conv(x, weight, links, False, bias)
 
     @staticmethod
     @once_differentiable
@@ -114,5 +113,5 @@ class RepeatConv(torch.autograd.Function):
         bias_grad = grad.sum(0, dtype=sum_type(grad)) if for_bias else None
         grad = kernels.readable(grad)
         weight_grad = kernels.weight_gradient(x, grad, weight, links, False) if for_weight else None
-        x_grad = kernels.conv(links.with_sums(grad), weight, links, False, Epilogue(), backward=True)
+        x_grad = kernels.conv(links.with_sums(grad), weight, links, False, backward=True)
         return x_grad, weight_grad, bias_grad, None
