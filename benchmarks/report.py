@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/performance.md and the README's chart from benchmarks/results.
+"""Rewrite the manual's timing tables and the README's chart from benchmarks/results.
 
 python benchmarks/report.py
 """
@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "speed.svg"
+PAGES = (ROOT / "docs" / "performance.md", ROOT / "docs" / "operators.md")
+CHART = ROOT / "docs" / "speed.svg"
 WORKLOADS = ("room-12", "sweep-4", "room-1", "sweep-1")
+DTYPES = ("float32", "float16", "bfloat16")
 MODES = {"train": "Training step", "infer": "Inference"}
 
 Row = dict[str, Any]
@@ -49,9 +51,10 @@ def comparison(*cases: tuple[str, str, Row, Row]) -> str:
     return table(["Workload", "Sites", *MODES.values()], rows)
 
 
-def machine(name: str) -> str:
+def machine(name: str, with_peer: bool = True) -> str:
     facts = load(name)["machine"]
-    return f"{facts['device']}, {facts['threads']} CPU threads, torch {facts['torch']}, {facts['spconv']}."
+    peer = f", {facts['spconv']}" if with_peer else ""
+    return f"{facts['device']}, {facts['threads']} CPU threads, torch {facts['torch']}{peer}."
 
 
 def memory() -> str:
@@ -111,6 +114,24 @@ def cpu() -> str:
     return table(["Workload", "Inference", "Our training step"], rows)
 
 
+def operators(device: str, cell: Callable[[Row], str]) -> str:
+    name = f"operators-{device}"
+    cases: dict[str, dict[str, str]] = {}
+    for row in load(name)["rows"]:
+        cases.setdefault(row["case"], {})[row["dtype"]] = cell(row)
+    rows = [[case, *(cells[dtype] for dtype in DTYPES)] for case, cells in cases.items()]
+    return f"{machine(name, with_peer=False)}\n\n{table(['Operator', *DTYPES], rows)}"
+
+
+def in_floors(row: Row) -> str:
+    ours, plain, floor = row["ours_ms"], row["torch_ms"], row["floor_ms"]
+    return f"{ours:.3f} ms, **{ours / floor:.2f}** ({plain / floor:.1f})"
+
+
+def beside_torch(row: Row) -> str:
+    return f"{row['ours_ms']:.1f} ms ({row['torch_ms']:.1f})"
+
+
 def same(label: str, **variant: Any) -> tuple[str, str, Row, Row]:
     return label, "sparsepool", variant, variant
 
@@ -133,6 +154,8 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "depthwise": depthwise,
     "processor": lambda: machine("unet-cpu"),
     "cpu": cpu,
+    "gpu operators": lambda: operators("cuda", in_floors),
+    "cpu operators": lambda: operators("cpu", beside_torch),
 }
 
 
@@ -171,5 +194,6 @@ def draw_chart() -> None:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(filled(PAGE.read_text()))
+    for page in PAGES:
+        page.write_text(filled(page.read_text()))
     draw_chart()

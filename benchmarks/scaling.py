@@ -19,7 +19,7 @@ from sparsepool.tensor import on_sites
 
 
 def build_tables(coords: Tensor, spatial_shape: list[int], batch_size: int) -> None:
-    """All that an inference of the U-Net builds, from the check of the coordinates on."""
+    """All that an inference of the U-Net may build, from the check of the coordinates on."""
     x = sp.SparseTensor(coords, coords, spatial_shape, batch_size)
     routes.submanifold_route(x, 5, 1).links.fresh_table()
     for level in range(5):

@@ -22,7 +22,9 @@ def default_device() -> str:
 
 def fresh_process(prepare: Callable[..., None], *args: Any) -> ProcessPoolExecutor:
     """A process that starts on `prepare(*args)` at once. Many may start together; one alone is timed."""
-    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare, args)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    process = ProcessPoolExecutor(1, context, prepare, args)
     process.submit(int)
     return process
 

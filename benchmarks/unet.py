@@ -6,9 +6,11 @@ It writes benchmarks/results/unet-DEVICE.json. docs/performance.md gives the met
 """
 
 import argparse
+import copy
 import functools
 import gc
 import importlib
+import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,6 +55,7 @@ class Ours(sp.models.UNet):
         return super().forward(sp.SparseTensor(features, *sites)).features
 
 
+@functools.cache
 def network(library: str, stem: int, norms: bool = True) -> nn.Module:
     """The same random state on every library."""
     if library == "sparsepool":
@@ -79,6 +82,8 @@ class Bench:
 
     def __init__(self, library: str, device: str, precision: str, batches: list[workloads.Batch]) -> None:
         self.library, self.device, self.batches = library, device, batches
+        self.prepared: dict[tuple[Variant, str], list[Callable[[], Tensor]]] = {}
+        self.bytes_held = 0  # by those
         torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
         if library == "spconv":
             importlib.import_module("spconv.pytorch")
@@ -92,7 +97,7 @@ class Bench:
         dtype = {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(variant.precision, torch.float32)
         # spconv's best case infers as if its norms were folded into the weights.
         folded = self.library == "spconv" and mode == "infer" and variant.stem == 3
-        net = network(self.library, variant.stem, norms=not folded).to(self.device)
+        net = copy.deepcopy(network(self.library, variant.stem, norms=not folded)).to(self.device)
 
         def train(labels: Tensor, *inputs: Any) -> Tensor:
             net.zero_grad()
@@ -134,10 +139,32 @@ def logits(variant: Variant) -> np.ndarray:
     return result.float().cpu().numpy()
 
 
-def measure(variant: Variant, mode: str) -> dict[str, float]:
+def prepare(variant: Variant, mode: str) -> dict[str, float]:
+    """Warm a variant up and keep it. On a GPU, give the peak memory that it would have alone."""
     bench = Bench.current
-    rounds = 5 if variant.precision.endswith("16") else 1
-    return timing.measure(bench.steps(variant, mode), bench.device, rounds)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    steps = bench.prepared[variant, mode] = bench.steps(variant, mode)
+    steps[0]()
+    if bench.device == "cpu":
+        return {}
+    torch.cuda.reset_peak_memory_stats()
+    for step in steps:
+        step()
+    peak = torch.cuda.max_memory_allocated() - bench.bytes_held
+    gc.collect()
+    bench.bytes_held += torch.cuda.memory_allocated() - before
+    return {"MiB": round(peak / 2**20)}
+
+
+def take_turn(variant: Variant, mode: str) -> list[float]:
+    """The time of each batch's step, once the processor has been awake for a while."""
+    bench = Bench.current
+    steps = bench.prepared[variant, mode]
+    awake = 0.0
+    while awake < 100:
+        awake += timing.milliseconds(steps[-1], bench.device)
+    return [timing.milliseconds(step, bench.device) for step in steps]
 
 
 @functools.cache
@@ -164,21 +191,30 @@ def run(workload: str, precision: str, libraries: list[str], device: str) -> lis
             raise SystemExit(f"On {workload}, the logits of {name} and {libraries[0]} differ by {error:.2g}.")
         notes[name]["logits_differ_by"] = float(f"{error:.2g}")
 
+    cases = [(name, variant, mode) for name in plans for variant in plans[name] for mode in modes[name]]
+    results = {case: processes[case[0]].submit(prepare, *case[1:]).result() for case in cases}
+    times: dict[tuple[str, Variant, str], list[float]] = {case: [] for case in cases}
+    # A host's speed drifts, so the cases take turns.
+    for _ in range(1 if precision != "float16" else 5 if workload in BATCHES else 10):
+        for case in cases:
+            times[case] += processes[case[0]].submit(take_turn, *case[1:]).result()
+    for process in processes.values():
+        process.shutdown()
+
     rows = []
-    for name, process in processes.items():
-        for variant in plans[name]:
+    for name, plan in plans.items():
+        for variant in plan:
             row = {
                 "workload": workload,
                 "sites": len(batches[0].coords),
                 "library": name,
                 **variant._asdict(),
             }
-            times = {mode: process.submit(measure, variant, mode).result() for mode in modes[name]}
-            rows.append(row | times | notes.pop(name, {}))
+            for mode in modes[name]:
+                case = name, variant, mode
+                row[mode] = {"ms": round(statistics.median(times[case]), 3), **results[case]}
+            rows.append(row | notes.pop(name, {}))
             print(rows[-1], flush=True)
-        process.submit(torch.cuda.empty_cache).result()
-    for process in processes.values():
-        process.shutdown()
     return rows
 
 

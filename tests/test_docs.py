@@ -58,9 +58,10 @@ def test_the_manual_has_every_public_name(module):
     assert {re.sub(r"[124]d$", "3d", name) for name in names} <= words
 
 
-def test_the_performance_page_shows_the_measured_figures():
+@pytest.mark.parametrize("name", ["docs/performance.md", "docs/operators.md"])
+def test_the_manual_shows_the_measured_figures(name):
     filled = runpy.run_path(str(ROOT / "benchmarks" / "report.py"))["filled"]
-    page = text_of("docs/performance.md")
+    page = text_of(name)
     assert filled(re.sub(r"[\d.]+ ms", "? ms", page)) == page
 
 
