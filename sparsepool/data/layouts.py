@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath, PureWindowsPath
 
 from .formats import text
 
@@ -13,7 +14,7 @@ TEXT_SUFFIXES = (".txt", ".xyz", ".pts", ".csv")
 SUFFIXES = (".ply", ".las", ".laz", ".pcd", ".bin", ".npy", *TEXT_SUFFIXES)
 MESH, LABELLED_MESH = "_vh_clean_2.ply", "_vh_clean_2.labels.ply"  # ScanNet as downloaded
 VERTICES, VERTEX_LABELS = "_vert.npy", "_sem_label.npy"  # VoteNet's form
-COORDINATES = "coord.npy"  # Pointcept's form
+COORDINATES, COLORS, NORMALS = "coord.npy", "color.npy", "normal.npy"  # Pointcept's form
 
 
 def find_scans(*paths: str | os.PathLike[str]) -> list[Path]:
@@ -37,23 +38,47 @@ def find_scans(*paths: str | os.PathLike[str]) -> list[Path]:
     if not splits:
         return list(scans.values())
 
-    wanted: set[str] = set()
-    present = {scan_name(scan).lower() for scan in scans.values()}
+    by_name = defaultdict(list)
+    for scan in scans.values():
+        by_name[scan_name(scan).lower()].append(scan)
+    wanted: set[Path] = set()
     for split in splits:
         with text.open_text(split) as file:
-            names = [scan_name(Path(name)) for name in file.read().split()]
-        if missing := [name for name in names if name.lower() not in present]:
+            picks = {line: _pick(line, by_name) for line in map(str.strip, file) if line}
+        if missing := [line for line, picked in picks.items() if not picked]:
             raise ValueError(
                 f"{split}: {len(missing)} of the scans that this split file names, the first {missing[0]}, "
                 f"are not in {', '.join(map(str, sources))}"
             )
-        wanted.update(name.lower() for name in names)
-    return [scan for scan in scans.values() if scan_name(scan).lower() in wanted]
+        wanted.update(*picks.values())
+    return [scan for scan in scans.values() if scan in wanted]
 
 
 def scan_name(path: Path) -> str:
     endings = "|".join(map(re.escape, (LABELLED_MESH, MESH, VERTICES, ".pcd.bin", *SUFFIXES)))
     return re.sub(f"({endings})$", "", Path(os.path.abspath(path)).name, flags=re.IGNORECASE)
+
+
+def label_file(scan: Path) -> Path | None:
+    """The file beside a scan that holds its labels, if there is one."""
+    if scan.is_dir():
+        return child(scan, "segment20.npy")
+    name = scan_name(scan)
+    if ends_with(scan, MESH, LABELLED_MESH):
+        return child(scan.parent, name + LABELLED_MESH)
+    if ends_with(scan, VERTICES):
+        return child(scan.parent, name + VERTEX_LABELS)
+    if ends_with(scan, ".bin"):
+        labels = child(Path(os.path.abspath(scan)).parent.parent, "labels")
+        return child(labels, name + ".label") or child(scan.parent, name + ".label")
+    return None
+
+
+def files_of(scan: Path) -> list[Path]:
+    """All that `read` opens for a scan."""
+    parts = [child(scan, name) for name in (COORDINATES, COLORS, NORMALS)] if scan.is_dir() else [scan]
+    mesh = child(scan.parent, scan_name(scan) + MESH) if ends_with(scan, LABELLED_MESH) else None
+    return [path for path in (*parts, mesh, label_file(scan)) if path]
 
 
 def ends_with(path: Path, *endings: str) -> bool:
@@ -77,8 +102,23 @@ def child(folder: Path | None, name: str) -> Path | None:
 def is_split(path: Path) -> bool:
     if not (path.is_file() and ends_with(path, ".txt")):
         return False
-    lines = [line.strip() for line in text.head(path) if line.strip()]
-    return bool(lines) and all(re.fullmatch(r"[\w./-]+", line) for line in lines)
+    lines = [line.strip().lower() for line in text.head(path)[:100] if line.strip()]
+    return bool(lines) and all(
+        re.fullmatch(r"[\w./\\:-]+", line) or line.endswith(SUFFIXES) for line in lines
+    )
+
+
+def _pick(line: str, by_name: dict[str, list[Path]]) -> list[Path]:
+    """The scans that a split file's line names. Any folders on it must be the scan's last ones."""
+    entry = PureWindowsPath(line)  # which takes either slash
+    name = scan_name(Path(entry.name)).lower()
+
+    def folders(path: PurePath) -> str:
+        optional = (path.anchor.lower(), "..", name, "velodyne")
+        return "".join(f"/{part}" for part in map(str.lower, path.parent.parts) if part not in optional)
+
+    ending = folders(entry)
+    return [scan for scan in by_name.get(name, []) if folders(scan.absolute()).endswith(ending)]
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -13,7 +13,7 @@ from .classes import SCANNET20
 from .cloud import Cloud
 from .formats import arrays, las, pcd, ply, text
 from .formats.columns import NORMAL, RGB, XYZ, Columns, to_cloud, to_labels
-from .layouts import child, ends_with, scan_name
+from .layouts import child, ends_with, label_file, scan_name
 
 _READERS: dict[str, Callable[[Path], Columns]] = {
     ".ply": ply.read,
@@ -66,7 +66,7 @@ def _read_scannet(path: Path) -> Columns:
         # The labelled mesh's colours show the classes, and would give the answer away.
         return {name: column for name, column in ply.read(path).items() if name not in RGB}
     columns = ply.read(mesh)
-    if labelled := child(path.parent, scan_name(path) + layouts.LABELLED_MESH):
+    if labelled := label_file(path):
         try:
             labels = ply.read(labelled)["label"]
         except KeyError:
@@ -80,18 +80,18 @@ def _read_scannet(path: Path) -> Columns:
 def _read_votenet(path: Path) -> Columns:
     columns: Columns = {}
     _attach(columns, XYZ + RGB, arrays.load(path), path)
-    if labels := child(path.parent, scan_name(path) + layouts.VERTEX_LABELS):
+    if labels := label_file(path):
         _attach(columns, ("label",), arrays.load(labels), labels)
     return columns
 
 
 def _read_pointcept(folder: Path) -> Columns:
     columns: Columns = {}
-    files = {layouts.COORDINATES: XYZ, "color.npy": RGB, "normal.npy": NORMAL, "segment20.npy": ("label",)}
-    for name, names in files.items():
+    for name, names in {layouts.COORDINATES: XYZ, layouts.COLORS: RGB, layouts.NORMALS: NORMAL}.items():
         if path := child(folder, name):
             _attach(columns, names, arrays.load(path), path)
-    if "label" in columns:
+    if labels := label_file(folder):
+        _attach(columns, ("label",), arrays.load(labels), labels)
         # As NYU40 ids, like the other two layouts, so that one model serves all three.
         places = to_labels(columns["label"])
         columns["label"] = np.array([*SCANNET20.ids, 0])[places.clip(-1, len(SCANNET20))]
@@ -100,8 +100,7 @@ def _read_pointcept(folder: Path) -> Columns:
 
 def _read_sweep(path: Path) -> Columns:
     columns = arrays.read_sweep(path)
-    name, sequence = scan_name(path) + ".label", Path(os.path.abspath(path)).parent.parent
-    if labels := child(child(sequence, "labels"), name) or child(path.parent, name):
+    if labels := label_file(path):
         _attach(columns, ("label",), arrays.read_sweep_labels(labels), labels)
     return columns
 

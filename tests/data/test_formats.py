@@ -3,6 +3,7 @@ import struct
 import tracemalloc
 from pathlib import Path
 
+import laspy
 import numpy as np
 import pytest
 from sample_files import AS_PEOPLE_SAVE_THEM, COLORS, CSV, FILES, LABELS, POINTS, ROWS, pcd, ply, save
@@ -47,6 +48,10 @@ def test_rows_that_are_not_finite_are_left_out_and_remembered(tmp_path):
     assert cloud.finite.tolist() == [True, False, False, True]
 
 
+def test_point_whose_label_is_nan_has_no_class(tmp_path):
+    assert read(save(tmp_path, "a.csv", "x,y,z,label\n1,2,3,nan\n1,2,4,2\n")).labels.tolist() == [-1, 2]
+
+
 def test_nuscenes_sweep_has_five_columns(tmp_path):
     cloud = read(save(tmp_path, "a.pcd.bin", np.arange(20, dtype="<f4").tobytes()))
     assert (cloud.points[1].tolist(), cloud.intensity[1], cloud.fields["ring"][1]) == ([5, 6, 7], 8, 9)
@@ -66,11 +71,15 @@ def test_nuscenes_sweep_has_five_columns(tmp_path):
         ("a.csv", "x,y,z\n1,2,3\n4,5\n", "line 3"),
         ("a.csv", "x,y,z\n1,2,3\n#N/A,5,6\n", "line 3"),
         ("a.csv", "x,y,z\n1,5,2,5,3,5\n", "names 3 columns, but the rows have 6"),
-        ("a.csv", "x;y;z\n1,234;2.5;3\n", "both points and commas"),
+        ("a.txt", "Points in x y z order\n1 2 3\n", "line 1 names 6 columns, but the rows have 3"),
+        ("a.csv", "x;y;z\n1;2.5;3\n1,234;2;3\n4;5;6\n", "line 3, '1,234;2;3': .*both points and commas"),
         ("a.csv", "x,y,z,X\n1,2,3,4\n", "more than one column"),
         ("a.csv", "x,y,z,label\n1,2,3,0.5\n", "whole numbers"),
         ("a.pts", "3\n1 2 3\n4 5 6\n", "promises 3 points"),
         ("a.ply", ply("ascii").replace(b"255", b"256"), "does not fit"),
+        ("a.ply", ply("ascii") + ROWS.encode(), "more than the 3 vertices"),
+        ("a.ply", ply("binary_big_endian") + bytes(16), "more than the 3 vertices"),
+        ("a.npy", lambda path: np.save(path, np.ones((3, 100))), r"\[3, 100\]. Transpose"),
         ("a.bin", bytes(20), "no multiple of 16"),
         ("a.las", CSV, "no LAS file"),
         ("a.npy", lambda path: np.save(path, np.array([{}])), "no plain NumPy array"),
@@ -120,6 +129,21 @@ def test_laz_with_a_false_size_of_points_is_refused(tmp_path):
     content[points - 16] = 1  # The compression record ends with three items: type, size and version.
     with pytest.raises(ValueError, match="damaged"):
         read(save(tmp_path, "scan.laz", content))
+
+
+@pytest.mark.parametrize("point_format", range(6, 11))
+def test_laz_with_a_false_length_in_its_last_chunk_is_refused(tmp_path, point_format):
+    data = laspy.create(point_format=point_format)
+    data.add_extra_dim(laspy.ExtraBytesParams("echo", "u2"))
+    data.x = np.arange(50_002.0)  # A chunk holds 50,000.
+    data.write(tmp_path / "a.laz", laz_backend=laspy.LazBackend.Lazrs)
+    assert np.array_equal(read(tmp_path / "a.laz").points, data.xyz)
+
+    content = bytearray((tmp_path / "a.laz").read_bytes())
+    last_chunk = content.rindex(data.points.array[50_000].tobytes())
+    struct.pack_into("<I", content, last_chunk + data.point_format.size + 4, 4_000_000_000)
+    with pytest.raises(ValueError, match="a chunk of 2 points ends at byte 4,000,"):
+        read(save(tmp_path, "a.laz", content))
 
 
 def test_files_of_other_tools(real_data):

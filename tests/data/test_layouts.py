@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from sparsepool.data import SCANNET20, SEMANTICKITTI, Classes, Cloud, find_scans, read, write_scannet
-from sparsepool.data.layouts import scan_name
+from sparsepool.data.layouts import files_of, scan_name
 
 NAMES = ["scene0000_00", "scene0001_00"]
 COLORS = np.array([[255, 0, 51], [0, 102, 0], [1, 2, 3], [9, 9, 9]])
@@ -55,6 +55,7 @@ def test_colour_never_comes_from_the_labelled_mesh(tmp_path):
     labelled = tmp_path / "scans/a/a_vh_clean_2.labels.ply"
     assert read(labelled).colors == pytest.approx(ROOM.colors)
     assert read(labelled.parent).colors == pytest.approx(ROOM.colors)
+    assert set(files_of(labelled)) == {labelled, tmp_path / "scans/a/a_vh_clean_2.ply"}
     (tmp_path / "scans/a/a_vh_clean_2.ply").unlink()
     assert read(labelled).colors is None
 
@@ -71,6 +72,8 @@ def test_semantickitti_sequence(tmp_path):
     cloud = read(scan)
     assert (cloud.labels.tolist(), cloud.intensity.tolist()) == ([252, 40, 1], [3, 7, 11])
     assert SEMANTICKITTI.index(cloud.labels).tolist() == [0, 8, -1]
+    (tmp_path / "val.txt").write_text("08/000000\nsequences/08/velodyne/000000.bin")
+    assert find_scans(tmp_path / "val.txt") == [scan]
 
     np.zeros(2, "<u4").tofile(sequence / "labels/000000.label")
     with pytest.raises(ValueError, match=r"000000\.label has 2 rows for 3 points"):
@@ -89,6 +92,24 @@ def test_plain_folder_holds_other_files_too(tmp_path):
     for name, content in files.items():
         (tmp_path / name).write_text(content)
     assert find_scans(tmp_path, tmp_path / "A.XYZ") == [tmp_path / "A.XYZ", tmp_path / "deep/b.txt"]
+
+
+@pytest.mark.parametrize(
+    ("line", "picked"),
+    [
+        ("hall", ["Area_1/hall.xyz", "Area_5/hall.xyz"]),
+        ("Area_5/hall", ["Area_5/hall.xyz"]),
+        (".\\area_5\\HALL.xyz", ["Area_5/hall.xyz"]),
+        ("office (1).xyz", ["Area_1/office (1).xyz"]),
+    ],
+)
+def test_split_file_tells_scans_of_one_name_apart_by_their_folders(tmp_path, line, picked):
+    root = tmp_path / "Area_5"  # Only the last folders count.
+    for name in ("Area_1/hall.xyz", "Area_1/office (1).xyz", "Area_5/hall.xyz"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text("1 2 3")
+    (root / "val.txt").write_text(line)
+    assert find_scans(root / "val.txt") == [root / name for name in picked]
 
 
 def test_missing_scans_are_named(tmp_path):

@@ -26,6 +26,7 @@ _SPELLINGS = {
     "number_of_returns": ("numberofreturns",),
 }
 KNOWN = frozenset(_SPELLINGS)
+_MOST_COLUMNS = 32  # More than this, and than the rows, are likely to be points.
 
 
 def standard_names(names: Iterable[str]) -> list[str]:
@@ -46,6 +47,8 @@ def name_by_content(table: np.ndarray, *, seven: tuple[str, ...] | None = None) 
     """Name the columns of a table with no header. `seven` is the format's custom for seven columns."""
     if table.shape[1] < 3:
         raise ValueError(f"expected at least the 3 columns x, y and z, found {table.shape[1]}")
+    if table.shape[1] > max(len(table), _MOST_COLUMNS):
+        raise ValueError(f"expected a row for each point, found the shape {list(table.shape)}. Transpose it")
     rest = table[np.isfinite(table[:, :3]).all(axis=1), 3:]
     names: list[str] = [*XYZ]
     if rest.shape[1] == 1:
@@ -119,6 +122,8 @@ def to_cloud(columns: Columns) -> Cloud:
 
 
 def to_labels(column: np.ndarray) -> np.ndarray:
+    if column.dtype.kind == "f":
+        column = np.where(np.isnan(column), -1, column)  # as CloudCompare saves a point without one
     labels = column.astype(np.int64)
     if column.dtype.kind == "f" and (labels != column).any():
         raise ValueError(f"labels must be whole numbers, found {column[labels != column][0]}")

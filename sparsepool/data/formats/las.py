@@ -17,6 +17,7 @@ from .columns import RGB, Columns, standard_names
 
 SUFFIXES = (".las", ".laz")
 _CHUNK_BYTES = 1 << 24
+_LAYERS = {6: 9, 7: 10, 8: 11, 9: 10, 10: 12}  # of a compressed chunk, by point format
 
 
 def read(path: Path) -> Columns:
@@ -100,6 +101,8 @@ def _open(path: Path) -> Iterator[Any]:
             if not header.are_points_compressed:
                 end = header.offset_to_point_data + header.point_count * header.point_format.size
                 records.require(end, size, "bytes")
+            elif header.point_format.id in _LAYERS:
+                _check_layers(path, header, size)
             yield reader
     except BaseException as error:
         is_panic = type(error).__name__ == "PanicException"  # of lazrs; no module exports the class
@@ -138,3 +141,22 @@ def _check_chunk_table(file: BinaryIO, points_start: int, size: int) -> None:
             file.seek(start + 4)
             records.require(struct.unpack("<I", file.read(4))[0], size, "bytes")
             return
+
+
+def _check_layers(path: Path, header: Any, size: int) -> None:
+    """lazrs fills a buffer for each layer of a chunk before it reads, of up to 4 GB if the length is damaged.
+
+    A chunk holds one plain point, its count of points, the length of each layer, and then the layers.
+    """
+    point = header.point_format
+    start = struct.Struct(f"<{point.size}xI{_LAYERS[point.id] + point.num_extra_bytes}I")
+    end, left = header.offset_to_point_data + 8, header.point_count
+    with path.open("rb") as file:
+        while left > 0:
+            file.seek(end)
+            count, *lengths = start.unpack(file.read(start.size))
+            end, left = end + start.size + sum(lengths), left - count
+            if end > size or not count:
+                raise ValueError(
+                    f"it is truncated or damaged: a chunk of {count:,} points ends at byte {end:,}"
+                )

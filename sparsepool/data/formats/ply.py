@@ -45,12 +45,17 @@ def read(path: Path) -> Columns:
         lines = records.text_lines(body)
         records.require(sum(element.rows for element in elements), len(lines), "rows")
         start = sum(element.rows for element in elements[:place])
-        rows = records.text_rows(lines[start : start + vertex.rows], dtype)
+        end = start + vertex.rows
+        rows = records.text_rows(lines[start:end], dtype)
+        surplus = end < len(lines) and len(lines[end].split()) == len(vertex.properties)
     else:
         starts = [0]
         for element in elements:
             starts.append(_skip(element, body, starts[-1]))
         rows = records.binary_rows(body, dtype, vertex.rows, starts[place])
+        surplus = bool(body[starts[-1] :].strip())
+    if surplus and not any(element.rows for element in elements[place + 1 :]):
+        raise ValueError(f"it holds more than the {vertex.rows:,} vertices that its header promises")
     return {name: rows[name] for name, _, _ in vertex.properties}
 
 

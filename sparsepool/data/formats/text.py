@@ -6,7 +6,7 @@ import codecs
 import csv
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -35,7 +35,19 @@ def read(path: Path) -> Columns:
     counts: list[int] = []
     with open_text(path) as file:
         rows = _rows(file, layout, counts)
-        table = parse_numbers(rows, "line", delimiter=layout.delimiter, quotechar='"', converters=lenient)
+        first = list(islice(rows, 1))
+        if first and layout.names and (width := len(_split(first[0][1], layout.delimiter))) != layout.width:
+            raise ValueError(
+                f"the header on line {layout.start} names {layout.width} columns, but the rows have {width}"
+            )
+        table = parse_numbers(
+            chain(first, rows),
+            "line",
+            decimal_commas=layout.delimiter != ",",
+            delimiter=layout.delimiter,
+            quotechar='"',
+            converters=lenient,
+        )
 
     is_pts = path.suffix.lower() == ".pts"
     if counts and sum(counts) != len(table):
@@ -44,8 +56,6 @@ def read(path: Path) -> Columns:
         )
     if layout.names is None:
         return name_by_content(table, seven=("intensity", *RGB) if is_pts else None)
-    if len(layout.names) != table.shape[1]:
-        raise ValueError(f"the header names {len(layout.names)} columns, but the rows have {table.shape[1]}")
     columns = zip(layout.names, table.T, strict=True)
     return {name: column for name, column in columns if name in KNOWN or not np.isnan(column).all()}
 
@@ -66,14 +76,16 @@ def head(path: Path) -> list[str]:
         return file.read(_HEAD).split("\n")
 
 
-def parse_numbers(lines: Iterable[tuple[int, str]], unit: str, **options: Any) -> np.ndarray:
+def parse_numbers(
+    lines: Iterable[tuple[int, str]], unit: str, *, decimal_commas: bool = False, **options: Any
+) -> np.ndarray:
     """Numbered lines as a float64 table. An error names the line."""
     last = None
 
     def track() -> Iterator[str]:
         nonlocal last
         for last in lines:
-            yield last[1]
+            yield last[1].replace(",", ".") if decimal_commas else last[1]
         if last is None:
             raise EOFError
 
@@ -90,6 +102,8 @@ def parse_numbers(lines: Iterable[tuple[int, str]], unit: str, **options: Any) -
 def _find_layout(lines: list[str]) -> _Layout | None:
     for index, line in enumerate(lines):
         if header := _header(line):
+            if _header(next((text for text in lines[index + 1 :] if text.strip(_BLANK)), "")):
+                continue  # a title that mentions x, y and z
             delimiter, names = header
             return _Layout(index + 1, delimiter, len(names), names)
         if row := _row_of_numbers(line):
@@ -128,7 +142,7 @@ def _row_of_numbers(line: str) -> tuple[str | None, int] | None:
 
 def _rows(file: TextIO, layout: _Layout, counts: list[int]) -> Iterator[tuple[int, str]]:
     """The rows with their line numbers. Lines that count the points, as in PTS, go to `counts`."""
-    marks = set()
+    unseen = {".", ","}  # as decimal marks
     for number, line in islice(enumerate(file, 1), layout.start, None):
         content = line.strip(_BLANK)
         if not content or content.startswith(("# ", "//")):  # but "#N/A" is a spreadsheet's error
@@ -143,12 +157,12 @@ def _rows(file: TextIO, layout: _Layout, counts: list[int]) -> Iterator[tuple[in
             and line.count(layout.delimiter) >= layout.width
         ):
             line = line[:-1]
-        if layout.delimiter != ",":
-            marks |= {mark for mark in ".," if mark in line}
-            line = line.replace(",", ".")
         yield number, line
-    if len(marks) == 2:
-        raise ValueError("the numbers have both points and commas, so either may separate thousands")
+        # Names and dates may hold either mark. Splitting is slow, so it waits for one that is new.
+        if layout.delimiter != "," and any(mark in line for mark in unseen):
+            unseen.difference_update(*filter(_is_number, _split(line, layout.delimiter)))
+            if not unseen:
+                raise ValueError("the numbers have both points and commas, so either may separate thousands")
 
 
 def _split(line: str, delimiter: str | None) -> list[str]:
