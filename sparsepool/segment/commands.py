@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from sparsepool.data import find_scans, read
-from sparsepool.data.layouts import is_split, scan_name
+from sparsepool.data.layouts import files_of, is_split, scan_name
 from sparsepool.data.writing import check_writable, write_labels
 
 from . import pictures, runs
 from .labelling import Inference, label
-from .outputs import output_paths
+from .outputs import check_free, output_paths
 from .planning import make_plan
 from .processes import Process, progress
 from .recipe import Recipe
@@ -86,13 +86,11 @@ def predict(args: Namespace, process: Process) -> None:
     jobs = process.share(list(zip(paths, output_paths(paths, args.out, args.format), strict=True)))
     if args.picture and args.picture.suffix.lower() not in pictures.SUFFIXES:
         raise ValueError(f"{args.picture}: --picture must end in {' or '.join(pictures.SUFFIXES)}")
-    sources = {path.resolve() for path in paths}
+    picture = [args.picture] if args.picture and process.rank == 0 else []
+    inputs = [*args.data, *(file for path in paths for file in files_of(path))]
+    check_free([*(out for _, out in jobs), *picture], inputs, overwrite=args.overwrite)
     for path, out in jobs:
         check_writable(out, path, classes.ids)
-        if out.resolve() in sources:
-            raise ValueError(f"{out}: this is an input, whose own labels would be lost. Choose another --out")
-        if out.exists() and not args.overwrite:
-            raise ValueError(f"{out}: it is there already. Add --overwrite, or choose another --out")
 
     ids = np.array(classes.ids, np.int32)
     colors = pictures.palette(classes)[classes.index(np.arange(ids.max() + 1))]

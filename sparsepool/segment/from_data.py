@@ -12,7 +12,8 @@ from sparsepool.data.classes import LARGEST_ID
 from sparsepool.data.formats import las
 from sparsepool.data.layouts import ends_with, is_scannet
 
-from .scans import CHANNELS, check_inputs
+from .batches import crop
+from .scans import CHANNELS, Scan
 from .survey import Summary
 
 _BENCHMARKS = {"scannet20": SCANNET20, "semantickitti": SEMANTICKITTI}
@@ -91,13 +92,9 @@ def class_weights(choice: str, counts: np.ndarray) -> np.ndarray:
     return weights
 
 
-def find_inputs(summaries: Sequence[Summary], wanted: Sequence[str] | None) -> tuple[str, ...]:
-    """Those that all scans have, unless the choice is made."""
-    if wanted is None:
-        return tuple(name for name in CHANNELS if all(name in summary.inputs for summary in summaries))
-    for summary in summaries:
-        check_inputs(summary.path, summary.inputs, wanted)
-    return tuple(wanted)
+def find_inputs(summaries: Sequence[Summary]) -> tuple[str, ...]:
+    """Those that all scans have."""
+    return tuple(name for name in CHANNELS if all(name in summary.inputs for summary in summaries))
 
 
 def intensity_scale(summaries: Sequence[Summary]) -> tuple[float, float]:
@@ -106,9 +103,11 @@ def intensity_scale(summaries: Sequence[Summary]) -> tuple[float, float]:
     return float(means.mean()), math.sqrt(variances.mean() + means.var()) or 1.0
 
 
-def find_voxel_size(points: np.ndarray) -> float:
+def find_voxel_size(scan: Scan) -> float:
     """The least of 0.001, 0.002, 0.005, 0.01, ... at which a voxel holds 1.5 different points on average."""
-    points = np.unique(points, axis=0)
+    # Repeats go before the crop: some sensors put every missed return at the origin, enough to fill it.
+    _, distinct = np.unique(scan.points, axis=0, return_index=True)
+    points = crop(scan.take(np.sort(distinct)), 20_000, np.random.default_rng(0)).points
     for size in (float(f"{digit}e{power}") for power in range(-3, 4) for digit in (1, 2, 5)):
         if 1.5 * len(np.unique(np.floor(points / size), axis=0)) <= len(points):
             return size

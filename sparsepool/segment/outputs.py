@@ -1,7 +1,7 @@
 """Where each scan's labels go."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from sparsepool.data.formats import las
@@ -28,6 +28,18 @@ def output_paths(scans: Sequence[Path], out: Path, suffix: str | None) -> list[P
         if owners.setdefault(name, scan) != scan:
             raise ValueError(f"{owners[name]} and {scan} would both be written to {out / name}")
     return [out / name for name in names]
+
+
+def check_free(outputs: Iterable[Path], inputs: Iterable[Path], *, overwrite: bool) -> None:
+    """Refuse at once a path that cannot be written, or whose file would be lost."""
+    kept = {path.resolve() for path in inputs}
+    for out in outputs:
+        if blocking := next(filter(Path.is_file, out.parents), None):
+            raise ValueError(f"{blocking}: expected a folder to write {out.name} into, but this is a file")
+        if out.resolve() in kept:
+            raise ValueError(f"{out}: this is an input, or holds an input's own labels. Choose another --out")
+        if out.exists() and not overwrite:
+            raise ValueError(f"{out}: it is there already. Add --overwrite, or choose another name")
 
 
 def _usual_suffix(scan: Path) -> str:

@@ -12,10 +12,9 @@ from sparsepool.data import Classes
 from sparsepool.data.layouts import scan_name
 
 from . import from_data, runs
-from .batches import crop
 from .processes import Process
 from .recipe import DEFAULTS, NETWORKS, Recipe
-from .scans import check_extent
+from .scans import check_extent, check_inputs
 from .segmenter import Description, Segmenter
 from .survey import Summary, survey
 
@@ -57,9 +56,9 @@ def make_plan(
         description = runs.describe(resumed)
     else:
         description = _describe(recipe, classes or from_data.find_classes(train), train, val, init)
-    from_data.find_inputs(summaries, description.inputs)
     for summary in summaries:
         check_extent(summary.path, summary.extent, description.voxel_size)
+        check_inputs(summary.path, summary.inputs, description.inputs)
     weights = from_data.class_weights(
         recipe.class_weights, from_data.count_classes(train, description.classes, "training")
     )
@@ -83,7 +82,9 @@ def _recipe(choices: dict[str, Any], init: dict[str, Any] | None, resumed: dict[
         fixed = {"model": init["training"]["identity"]["recipe"]["model"], "inputs": source.inputs}
         for name, value in fixed.items():
             if choices.get(name, value) != value:
-                raise ValueError(f"--{name} is {choices[name]}, but the run in --init has {value}")
+                raise ValueError(
+                    f"--{name} is {_typed(choices[name])}, but the run in --init has {_typed(value)}"
+                )
         choices = {"voxel_size": source.voxel_size} | fixed | choices
     return replace(DEFAULTS[choices.get("model", Recipe.model)], **choices)
 
@@ -93,9 +94,10 @@ def _describe(
 ) -> Description:
     voxel_size = recipe.voxel_size
     if voxel_size is None:
-        voxel_size = from_data.find_voxel_size(crop(train[0].scan(), 20_000, np.random.default_rng(0)).points)
+        piece = max(train[0].pieces, key=lambda rows: rows.stop - rows.start)
+        voxel_size = from_data.find_voxel_size(train[0].scan().map(lambda values: values[piece]))
     network = runs.describe(init).network if init else NETWORKS[recipe.model]
-    inputs = from_data.find_inputs(train + val, recipe.inputs)
+    inputs = from_data.find_inputs(train + val) if recipe.inputs is None else recipe.inputs
     return Description(network, classes, inputs, voxel_size, from_data.intensity_scale(train))
 
 
@@ -119,8 +121,17 @@ def _check_unchanged(before: dict[str, Any], now: dict[str, Any]) -> None:
     advice = "To go on with a change, start a new run with --init"
     for name, value in now["recipe"].items():
         if (old := before["recipe"][name]) != value:
-            option, old = name.replace("_", "-"), "the default" if old is None else old
-            raise ValueError(f"--{option} is {value}, but the run to resume began with {old}. {advice}")
+            raise ValueError(
+                f"--{name.replace('_', '-')} is {_typed(value)}, "
+                f"but the run to resume began with {_typed(old)}. {advice}"
+            )
     for old, new in zip([*before["scans"], "no more"], [*now["scans"], "no more"], strict=False):
         if old != new:
             raise ValueError(f"the training scans have changed: expected {old}, found {new}. {advice}")
+
+
+def _typed(value: Any) -> str:
+    """A field of the recipe as the command line has it."""
+    if isinstance(value, tuple):
+        return ",".join(value) or "none"
+    return "the default" if value is None else str(value)

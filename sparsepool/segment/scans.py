@@ -93,7 +93,7 @@ def prepare(cloud: Cloud) -> Scan:
 def load_labelled(path: Path) -> Scan:
     scan = prepare(read(path))
     if scan.labels is None:
-        raise ValueError(f"{path}: it has no labels")
+        raise ValueError(f"{path}: it has no labels, in a column named label or class or in a file beside it")
     return scan
 
 

@@ -35,6 +35,13 @@ def write_votenet(root, name, cloud):
     np.save(root / f"{name}_sem_label", cloud.labels)
 
 
+def write_kitti(root, name, cloud):
+    (root / "velodyne").mkdir(parents=True)
+    (root / "labels").mkdir()
+    np.hstack([cloud.points, cloud.colors[:, :1]]).astype("<f4").tofile(root / "velodyne" / f"{name}.bin")
+    cloud.labels.astype("<u4").tofile(root / "labels" / f"{name}.label")
+
+
 def write_rooms(root, write=write_scannet):
     root.mkdir(exist_ok=True)
     for seed, name in enumerate(NAMES):

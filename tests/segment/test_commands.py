@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import laspy
@@ -17,12 +18,13 @@ from rooms import (
     same_weights,
     splits,
     status,
+    write_kitti,
     write_pointcept,
     write_rooms,
     write_votenet,
 )
 
-from sparsepool.data import SCANNET20, read
+from sparsepool.data import SCANNET20, read, write_scannet
 from sparsepool.segment import runs
 
 
@@ -117,10 +119,7 @@ def test_semantickitti_end_to_end(tmp_path):
     cloud = room(0)
     for sequence in ("00", "08"):
         folder = tmp_path / "kitti/sequences" / sequence
-        (folder / "velodyne").mkdir(parents=True)
-        (folder / "labels").mkdir()
-        np.hstack([cloud.points, cloud.colors[:, :1]]).astype("<f4").tofile(folder / "velodyne/000000.bin")
-        np.where(cloud.labels == 2, 60, 252).astype("<u4").tofile(folder / "labels/000000.label")
+        write_kitti(folder, "000000", replace(cloud, labels=np.where(cloud.labels == 2, 60, 252)))
     out = tmp_path / "run"
     run("train", folder, *QUICK, "--classes", "semantickitti", "--steps", 20, "--out", out)
     run("predict", out, tmp_path / "kitti", "--out", tmp_path / "labels")
@@ -193,6 +192,7 @@ MISTAKES = {
     "train {data} --out {new} --inputs intensity": "it has no intensity",
     "train {data} --out {new} --device tpu": "--device must be",
     "train {data} --out {new} --init {run} --model unet34": "the run in --init has tiny",
+    "train {data} --out {new} --init {run} --inputs none": "is none, but the run in --init has colors",
     "train {data} --out {run} --resume": "the training scans have changed",
     "train {data}/scannetv2_train.txt --out {run} --resume --steps 99": "began with 60",
     "evaluate {new} {data}": "no such run",
@@ -203,6 +203,8 @@ MISTAKES = {
     "predict {run} {bare} --out {new}.obj": "must end in",
     "predict {run} {bare} --out {broken}": "Add --overwrite",
     "predict {run} {broken} --out {broken} --overwrite": "this is an input",
+    "predict {run} {data} --out {bare}": "bare.xyz: expected a folder",
+    "predict {run} {data} --out {new} --picture {run}/curves.png": "Add --overwrite",
     "predict {run} {data} --out {new} --picture a.gif": "--picture must end in",
     "demo --out {run}": "another run is there",
 }
@@ -222,6 +224,24 @@ def test_mistake_gets_one_line_and_changes_nothing(trained, scannet, tmp_path, c
     assert MISTAKES[line] in message
     assert set(tmp_path.iterdir()) == set(files.values())
     assert (trained / "checkpoint.pt").stat().st_mtime_ns == before
+
+
+@pytest.mark.parametrize(
+    ("write", "name"),
+    [
+        (write_scannet, "scans/a/a_vh_clean_2.labels.ply"),
+        (write_pointcept, "train/a/segment20.npy"),
+        (write_pointcept, "train/a/coord.npy"),
+        (write_votenet, "a_sem_label.npy"),
+        (write_kitti, "labels/a.label"),
+    ],
+)
+def test_predict_never_replaces_a_file_of_its_scans(trained, tmp_path, capsys, write, name):
+    write(tmp_path, "a", room(0))
+    before = (tmp_path / name).read_bytes()
+    assert status("predict", trained, tmp_path, "--out", tmp_path / name, "--overwrite") == 1
+    assert "this is an input" in capsys.readouterr().err
+    assert (tmp_path / name).read_bytes() == before
 
 
 def test_overwrite_replaces_a_run_and_its_reports_alone(trained, scannet, tmp_path):

@@ -101,7 +101,7 @@ def test_balanced_weights_favour_rare_classes_within_bounds():
 @pytest.mark.parametrize(("spacing", "size"), [(0.03, 0.05), (0.3, 0.5), (9, 20)])
 def test_voxel_size_follows_the_spacing_and_ignores_repeats(spacing, size):
     plane = np.indices((60, 60, 1)).reshape(3, -1).T * spacing
-    assert find_voxel_size(np.concatenate([plane, plane * 0])) == size
+    assert find_voxel_size(Scan(np.concatenate([np.zeros((200_000, 3)), plane]), {}, None)) == size
 
 
 def test_scans_of_one_name_get_different_outputs():
