@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .rotation import turn
+
 # NYU40 ids. Clutter is none of ScanNet's 20 classes, so training ignores it.
 WALL, FLOOR, CABINET, BED, CHAIR, SOFA, TABLE, DOOR, WINDOW, BOOKSHELF, PICTURE = range(1, 12)
 CURTAIN, CLUTTER = 16, 40
@@ -75,12 +77,6 @@ def furnish(size: np.ndarray, rng: np.random.Generator) -> list[Part]:
                 parts += [Part(box, angle, position, label, color) for box in boxes]
                 break
     return parts
-
-
-def turn(angle: float) -> np.ndarray:
-    """The matrix that turns row vectors about z: `points @ turn(angle)`."""
-    cos, sin = np.cos(angle), np.sin(angle)
-    return np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
 
 
 def _shade(color: tuple[float, float, float], rng: np.random.Generator) -> np.ndarray:

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from .cloud import Cloud
-from .furnishing import FLOOR, WALL, Part, furnish, turn
+from .furnishing import FLOOR, WALL, Part, furnish
+from .rotation import turn
 
 _SPACING = 0.026  # between points, before thinning
 _JITTER = 0.3  # along the surface, in spacings

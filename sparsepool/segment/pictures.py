@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from sparsepool.data import Classes, Cloud
-from sparsepool.data.furnishing import turn
+from sparsepool.data.rotation import turn
 from sparsepool.data.writing import atomically
 
 SUFFIXES = (".png", ".jpg", ".jpeg")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsepool.data import Classes
-from sparsepool.data.furnishing import turn
+from sparsepool.data.rotation import turn
 from sparsepool.models import UNet
 from sparsepool.voxels import voxelize
 
