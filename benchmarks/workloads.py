@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from sparsepool.data import synthetic_room
+from sparsepool.data.rotation import turn
 
 
 class Batch(NamedTuple):
@@ -39,8 +40,7 @@ def batch(name: str, seed: int = 0) -> Batch:
     samples = []
     for index in range(int(size)):
         angle = rng.uniform(0, 2 * np.pi)
-        turn = [[np.cos(angle), -np.sin(angle), 0], [np.sin(angle), np.cos(angle), 0], [0, 0, 1]]
-        cells = np.floor(_scan(kind, index % 12) @ turn).astype(np.int64)
+        cells = np.floor(_scan(kind, index % 12) @ turn(-angle)).astype(np.int64)
         cells -= cells.min(0)
         grid = cells.max(0) + 1
         distinct = rng.permutation(np.unique(np.ravel_multi_index(cells.T, grid)))
