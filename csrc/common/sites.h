@@ -166,30 +166,19 @@ class Window {
   // or the cell is beyond int32.
   template <int kWidth, typename Visit>
   HOST_DEVICE void for_each(const Site<kWidth>& site, Visit&& visit) const {
+    Place first[kWidth - 1];
+    for (int i = 0; i < kWidth - 1; ++i) first[i] = axes_[i].first(site.at[1 + i]);
     int offset = first_offset();
-    walk_axes<kWidth - 1>(site, [&](bool meets, const Site<kWidth>& cell) {
+    walk<0>(first, site, true, [&](bool meets, const Site<kWidth>& cell) {
       visit(offset, meets, cell);
       offset += direction();
     });
   }
 
-  // Calls visit(meets, cell) for every line of offsets along the last axis, which it leaves as in `site`.
-  template <int kWidth, typename Visit>
-  HOST_DEVICE void for_each_line(const Site<kWidth>& site, Visit&& visit) const {
-    walk_axes<kWidth - 2>(site, visit);
-  }
-
  private:
-  template <int kAxes, int kWidth, typename Visit>
-  HOST_DEVICE void walk_axes(const Site<kWidth>& site, Visit&& visit) const {
-    Place first[kAxes + 1];
-    for (int i = 0; i != kAxes; ++i) first[i] = axes_[i].first(site.at[1 + i]);
-    walk<0, kAxes>(first, site, true, visit);
-  }
-
-  template <int kAxis, int kAxes, int kWidth, typename Visit>
-  HOST_DEVICE void walk(const Place* first, Site<kWidth> cell, bool meets, Visit& visit) const {
-    if constexpr (kAxis == kAxes) {
+  template <int kAxis, int kWidth, typename Visit>
+  HOST_DEVICE void walk(const Place* first, Site<kWidth> cell, bool meets, const Visit& visit) const {
+    if constexpr (kAxis == kWidth - 1) {
       visit(meets, cell);
     } else {
       Place place = first[kAxis];
@@ -198,7 +187,7 @@ class Window {
 #endif
       for (int j = 0; j < axes_[kAxis].size; ++j, place = axes_[kAxis].next(place)) {
         cell.at[1 + kAxis] = static_cast<int32_t>(place.whole);
-        walk<kAxis + 1, kAxes>(first, cell, meets && place.is_cell(), visit);
+        walk<kAxis + 1>(first, cell, meets && place.is_cell(), visit);
       }
     }
   }
