@@ -1,7 +1,8 @@
 // What active pooling does in the same way on every device: its reductions and its tree of pieces.
 //
 // Level 0 of the tree is the entries. Item i of each further level stands for the i-th kPoolingPiece items of
-// the level below, and is worked out only if they all belong to one group.
+// the level below, and is worked out only if they all belong to one group. The pieces depend on nothing but
+// the groups' starts, so the result is reproducible.
 #pragma once
 
 #include <cstring>
@@ -9,6 +10,8 @@
 #include "interface/active_pooling.h"
 
 namespace sparsepool {
+
+constexpr int kPoolingPiece = 128;
 
 HOST_DEVICE int32_t bits_of(float value) {
   int32_t bits;
@@ -59,8 +62,8 @@ struct Max {
 };
 
 struct Level {
-  int64_t span = 1;   // entries that an item stands for
-  int64_t items;      //
+  int64_t span = 1;  // entries that an item stands for
+  int64_t items;
   int64_t first = 0;  // above level 0: the row of `partials` that holds item 0
 
   HOST_DEVICE explicit Level(const Groups& groups) : items(groups.entries) {}
@@ -75,6 +78,20 @@ struct Level {
 
   HOST_DEVICE bool is_in_one_group(const Groups& groups, int64_t item) const {
     return groups.owners[groups.order[item * span]] == groups.owners[groups.order[(item + 1) * span - 1]];
+  }
+};
+
+// A call's arguments, with room for the items above level 0.
+template <typename Reducer>
+struct Tree : ActivePoolingArgs {
+  Reducer* partials;
+
+  Tree(const ActivePoolingArgs& args, const Launch& launch)
+      : ActivePoolingArgs(args),
+        partials(launch.scratch<Reducer>(groups.entries / (kPoolingPiece - 1) * channels)) {}
+
+  HOST_DEVICE Reducer* partial(const Level& level, int64_t item) const {
+    return partials + (level.first + item) * channels;
   }
 };
 

@@ -13,11 +13,6 @@ namespace {
 constexpr int64_t kGrain = 1 << 16;  // values that a thread takes at once
 constexpr int64_t kLookAhead = 16;   // entries; a voxel's points may lie anywhere
 
-template <typename Reducer>
-Reducer* partial(const ActivePoolingArgs& args, const Level& level, int64_t item) {
-  return static_cast<Reducer*>(args.partials) + (level.first + item) * args.channels;
-}
-
 template <typename T>
 void add_row(const T* values, int32_t, int channels, Sum* total) {
   int c = 0;
@@ -32,7 +27,7 @@ void add_row(const T* values, int32_t row, int channels, Max* __restrict total) 
 }
 
 template <typename T, typename Reducer>
-void add(const ActivePoolingArgs& args, const Level& level, const Run& run, Reducer* __restrict total) {
+void add(const Tree<Reducer>& args, const Level& level, const Run& run, Reducer* __restrict total) {
   const int channels = args.channels;
   for (int i = 0; i < run.count; ++i) {
     if (level.span == 1) {
@@ -41,20 +36,20 @@ void add(const ActivePoolingArgs& args, const Level& level, const Run& run, Redu
       __builtin_prefetch(static_cast<const T*>(args.features) + later * channels);
       add_row(static_cast<const T*>(args.features) + int64_t{row} * channels, row, channels, total);
     } else {
-      const Reducer* values = partial<Reducer>(args, level, run[i]);
+      const Reducer* values = args.partial(level, run[i]);
       for (int c = 0; c < channels; ++c) total[c].join(values[c]);
     }
   }
 }
 
 template <typename T, typename Reducer>
-void pool_pieces(const ActivePoolingArgs& args, const Level& below, const Launch& launch) {
+void pool_pieces(const Tree<Reducer>& args, const Level& below, const Launch& launch) {
   const Level level = below.above();
   const int64_t grain = ceil_div(kGrain / kPoolingPiece, args.channels);
   parallel_for(level.items, grain, launch, [&](int64_t begin, int64_t end) {
     for (int64_t item = begin; item < end; ++item) {
       if (!level.is_in_one_group(args.groups, item)) continue;
-      Reducer* total = partial<Reducer>(args, level, item);
+      Reducer* total = args.partial(level, item);
       std::fill_n(total, args.channels, Reducer::empty());
       add<T>(args, below, piece_below(item), total);
     }
@@ -62,7 +57,7 @@ void pool_pieces(const ActivePoolingArgs& args, const Level& below, const Launch
 }
 
 template <typename T, typename Reducer>
-void pool(const ActivePoolingArgs& args, const Launch& launch) {
+void pool(const Tree<Reducer>& args, const Launch& launch) {
   const Groups& groups = args.groups;
   const int64_t channels = args.channels;
   for (Level below(groups); below.items >= kPoolingPiece; below = below.above()) {
@@ -124,7 +119,8 @@ void active_pooling(const ActivePoolingArgs& args, const Launch& launch) {
   if (args.channels == 0 || args.groups.count == 0) return;
   with_type(args.dtype, [&](auto zero) {
     using T = decltype(zero);
-    args.mode == PoolingMode::max ? pool<T, Max>(args, launch) : pool<T, Sum>(args, launch);
+    args.mode == PoolingMode::max ? pool<T>(Tree<Max>(args, launch), launch)
+                                  : pool<T>(Tree<Sum>(args, launch), launch);
   });
 }
 

@@ -39,18 +39,17 @@ template <typename T, int N, typename Reducer>
 struct Accumulator {
   using Partial = Pack<Reducer, N>;
 
-  const ActivePoolingArgs& args;
+  const Tree<Reducer>& args;
   int channel;
   Partial own;
 
-  __device__ Accumulator(const ActivePoolingArgs& args, int pack) : args(args), channel(pack * N) {
+  __device__ Accumulator(const Tree<Reducer>& args, int pack) : args(args), channel(pack * N) {
 #pragma unroll
     for (Reducer& value : own.values) value = Reducer::empty();
   }
 
   __device__ Partial& partial(const Level& level, int64_t item) const {
-    Reducer* row = static_cast<Reducer*>(args.partials) + (level.first + item) * args.channels;
-    return *reinterpret_cast<Partial*>(row + channel);
+    return *reinterpret_cast<Partial*>(args.partial(level, item) + channel);
   }
 
   __device__ void join(const Partial other) {
@@ -118,7 +117,7 @@ struct Accumulator {
 // A block for each item of the level above `below`.
 template <typename T, int N, typename Reducer>
 __global__ void __launch_bounds__(kMaxThreads, kLeastBlocks)
-    pool_pieces(ActivePoolingArgs args, Strips strips, Level below) {
+    pool_pieces(Tree<Reducer> args, Strips strips, Level below) {
   const Level level = below.above();
   if (!level.is_in_one_group(args.groups, strips.block())) return;
   const bool active = strips.pack() < strips.packs;
@@ -130,8 +129,7 @@ __global__ void __launch_bounds__(kMaxThreads, kLeastBlocks)
 
 // A block's z runs over groups.
 template <typename T, int N, typename Reducer>
-__global__ void __launch_bounds__(kMaxThreads, kLeastBlocks)
-    pool_groups(ActivePoolingArgs args, Strips strips) {
+__global__ void __launch_bounds__(kMaxThreads, kLeastBlocks) pool_groups(Tree<Reducer> args, Strips strips) {
   const int64_t group = strips.block() * blockDim.z + threadIdx.z;
   const bool active = strips.pack() < strips.packs && group < args.groups.count;
   Accumulator<T, N, Reducer> total(args, strips.pack());
@@ -148,7 +146,7 @@ __global__ void __launch_bounds__(kMaxThreads, kLeastBlocks)
 }
 
 template <typename T, int N, typename Reducer>
-void pool(const ActivePoolingArgs& args, const Launch& launch) {
+void pool(const Tree<Reducer>& args, const Launch& launch) {
   const Strips strips(args.channels / N);
   // Rows want few lanes with many loads each. The few partials above them want a short wait.
   for (Level below(args.groups); below.items >= kPoolingPiece; below = below.above()) {
@@ -212,7 +210,8 @@ void active_pooling(const ActivePoolingArgs& args, const Launch& launch) {
   if (args.channels == 0 || args.groups.count == 0) return;
   with_packs(args.dtype, args.channels, aligned_to_16(args.features, args.out), [&](auto zero, auto width) {
     using T = decltype(zero);
-    args.mode == PoolingMode::max ? pool<T, width, Max>(args, launch) : pool<T, width, Sum>(args, launch);
+    args.mode == PoolingMode::max ? pool<T, width>(Tree<Max>(args, launch), launch)
+                                  : pool<T, width>(Tree<Sum>(args, launch), launch);
   });
 }
 

@@ -16,10 +16,6 @@ struct Groups {
 
 enum class PoolingMode { sum, mean, max };
 
-// Long groups are cut into pieces of this many entries, whose results are again cut into such pieces, and so
-// on. The pieces depend on nothing but `starts`, so the result is reproducible.
-constexpr int kPoolingPiece = 128;
-
 // An empty group gives 0. NaN is the greatest value.
 struct ActivePoolingArgs {
   const void* features;  // [rows, channels]
@@ -29,7 +25,6 @@ struct ActivePoolingArgs {
   PoolingMode mode;
   void* out;         // [groups, channels]
   int32_t* winners;  // [groups, channels], for max: the first row that holds it, or -1
-  void* partials;    // [entries / (kPoolingPiece - 1), channels] of 8 bytes
 };
 void active_pooling(const ActivePoolingArgs& args, const Launch& launch);
 

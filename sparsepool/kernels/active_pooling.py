@@ -9,7 +9,6 @@ from sparsepool.kernels.backends import kernels_on, serves, serves_device
 from sparsepool.kernels.precision import widened
 
 MODES = {"sum": 0, "mean": 1, "max": 2}
-_PIECE = 128  # kPoolingPiece in csrc/interface/active_pooling.h
 
 
 class Groups(NamedTuple):
@@ -19,8 +18,12 @@ class Groups(NamedTuple):
     starts: Tensor  # int32 [groups + 1]
     owners: Tensor  # int32 [rows]: each row's group, or any other number if it has none
 
+    @property
+    def group_count(self) -> int:
+        return self.starts.shape[0] - 1
+
     def fields(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
-        return *self, self.order.shape[0], self.starts.shape[0] - 1
+        return *self, self.order.shape[0], self.group_count
 
 
 def pool(features: Tensor, groups: Groups, mode: str) -> tuple[Tensor, Tensor | None]:
@@ -28,13 +31,11 @@ def pool(features: Tensor, groups: Groups, mode: str) -> tuple[Tensor, Tensor | 
     if not serves(features):
         return _portable_pool(features, groups, mode)
     features = features.contiguous()
-    channels = features.shape[1]
-    *_, entries, count = fields = groups.fields()
+    count, channels = groups.group_count, features.shape[1]
     out = features.new_empty(count, channels)
     winners = groups.order.new_empty(count, channels) if mode == "max" else None
-    partials = features.new_empty(entries // (_PIECE - 1), channels, dtype=torch.int64)
     kernels_on(features).active_pooling(
-        features, features.dtype, channels, fields, MODES[mode], out, winners, partials
+        features, features.dtype, channels, groups.fields(), MODES[mode], out, winners
     )
     return out, winners
 
@@ -72,7 +73,7 @@ def read_table(table: Tensor, rows: int) -> tuple[Groups | None, bool]:
 
 def _owners_or_spare(groups: Groups) -> Tensor:
     """Each row's group, where rows without one share a spare group at the end."""
-    count = groups.starts.shape[0] - 1
+    count = groups.group_count
     return groups.owners.long().where(groups.owners >= 0, count).clamp_max(count)
 
 

@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kTeamThreads)
   int count = 0;
   sorter.for_each([&](uint32_t i) { count += is_new(i); });
   int64_t next = sum_before_warp(__reduce_add_sync(kAllLanes, count), sorter.totals);
-  const Run own = sorter.run();
+  const WarpRun own = sorter.run();
   for (uint32_t first = own.begin; first < own.end; first += 32) {
     const uint32_t i = first + lane_index();
     const bool kept = i < own.end && is_new(i);

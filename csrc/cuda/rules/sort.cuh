@@ -26,11 +26,11 @@ class Sorter {
   // Calls visit(i) for this thread's items. It may write those without waiting for the team.
   template <typename Visit>
   __device__ void for_each(Visit visit) const {
-    const Run own = run();
+    const WarpRun own = run();
 #pragma unroll 2
     for (uint32_t i = own.begin + lane_index(); i < own.end; i += 32) visit(i);
   }
-  __device__ Run run() const { return {items_, 32}; }
+  __device__ WarpRun run() const { return {items_, 32}; }
 
   // Room for a number an item, while no sort is under way.
   __device__ int32_t* spare() const { return reinterpret_cast<int32_t*>(other_keys_); }
@@ -58,7 +58,7 @@ class Sorter {
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     uint32_t* const places = shared.places[warp_index()];
     const auto digit_of = [&](uint64_t key) { return uint32_t(key >> shift) & ((1 << width) - 1); };
-    const Run own = run();
+    const WarpRun own = run();
 
     for (int bin = lane_index(); bin < kBins; bin += 32) places[bin] = 0;
     __syncwarp();

@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kTeamThreads)
     write_pairs(const __grid_constant__ ListPairsArgs args, Plain plain, int64_t* totals) {
   constexpr int kRounds = kTablePadding / 32;
   const uint32_t per_offset = plain.pitch / kTablePadding;
-  const Run own(per_offset * plain.offsets, 1);
+  const WarpRun own(per_offset * plain.offsets, 1);
 
   int count = 0;
   for (uint32_t piece = own.begin; piece < own.end; ++piece) {

@@ -21,10 +21,10 @@ inline Grid team_for(int64_t items, int items_per_block, const Launch& launch) {
 __device__ __forceinline__ void await_team() { cooperative_groups::this_grid().sync(); }
 
 // The run of items that falls to this warp. The runs follow each other as the warps do.
-struct Run {
+struct WarpRun {
   uint32_t begin, end;
 
-  __device__ Run(uint32_t items, uint32_t multiple) {
+  __device__ WarpRun(uint32_t items, uint32_t multiple) {
     const uint32_t length = round_up(ceil_div(items, gridDim.x * kTeamWarps), multiple);
     begin = min((blockIdx.x * kTeamWarps + warp_index()) * length, items);
     end = min(begin + length, items);
