@@ -1,5 +1,7 @@
+import dense
 import pytest
 import torch
+import torch.nn.functional as F
 from sites import line, random_coords, random_tensor
 from test_conv import CUBE, assert_matches_dense, geometries, kinds
 from tolerance import assert_close
@@ -37,11 +39,26 @@ def test_a_depthwise_kernel_too_large_to_list_at_once_matches_dense(device):
     )
 
 
-@pytest.mark.parametrize("most_partials", [2**23, 200])
-def test_many_depthwise_rows_match_dense(monkeypatch, device, most_partials):
-    monkeypatch.setattr("sparsepool.kernels.depthwise._MOST_PARTIALS", most_partials)
+def test_many_depthwise_rows_match_dense(device):
     assert_matches_dense(
         "submanifold", submanifold((90, 91), 3), 9_000, 8, 8, device, torch.float32, groups=8
+    )
+
+
+def test_a_depthwise_weight_too_large_for_a_sum_of_each_piece_matches_dense(device):
+    """The sites lie so far apart that they meet five offsets alone."""
+    rows, channels, gap = 2_100, 1_024, 1_024
+    features = torch.randn(rows, channels)
+    coords = F.pad(gap * torch.arange(rows)[:, None], (1, 0))
+    weight = torch.ones(channels, 4 * gap + 1, 1, device=device, requires_grad=True)
+    x = sp.SparseTensor(features, coords).to(device)
+    y = sp.functional.submanifold_conv(x, weight, groups=channels)
+
+    exact, column = dense.exact(weight), features.T.double()
+    expected = F.conv1d(column, exact[:, ::gap].mT, padding=2, groups=channels)
+    assert_close(
+        torch.autograd.grad(y.features, weight, x.features)[0],
+        torch.autograd.grad(expected, exact, column)[0],
     )
 
 

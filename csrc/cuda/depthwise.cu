@@ -1,6 +1,6 @@
 // Depthwise convolution, and its weight gradient.
+#include "common/depthwise.h"
 #include "cuda/neighbors.cuh"
-#include "interface/depthwise.h"
 
 namespace sparsepool {
 namespace {
@@ -13,7 +13,7 @@ struct Packed : DepthwiseArgs {
 __global__ void pack_parameters(const Packed args) {
   const int64_t i = thread_index();
   if (i >= int64_t{args.table.offsets} * args.channels) return;
-  write({args.by_offset, args.dtype}, i, read(args.weight, weight_index(args, i)));
+  write({args.by_offset, args.dtype}, i, read(args.weight, weight_index(args, i, args.flip)));
   if (args.bias && i < args.channels) args.float_bias[i] = read(args.bias, i);
 }
 
@@ -44,7 +44,7 @@ constexpr int kThreads = 256, kWarps = kThreads / 32;
 __device__ int list_piece(const Table& table, int offset, int64_t first, int2* pairs) {
   constexpr int kRounds = kDepthwisePiece / kThreads;
   __shared__ int counts[kWarps];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int warp = warp_index(), lane = lane_index();
   int2 mine[kRounds];
 #pragma unroll
   for (int i = 0; i < kRounds; ++i) {
@@ -77,7 +77,7 @@ __device__ int list_piece(const Table& table, int offset, int64_t first, int2* p
 // A block sums one part under one offset, for `packs` packs of channels. Its threads form teams of `packs`,
 // which take turns at the pairs. A part's offsets run side by side, so its rows leave memory only once.
 template <typename T, int N>
-__global__ void __launch_bounds__(kThreads, 4) sum_part(const DepthwiseWeightGradArgs args, int packs) {
+__global__ void __launch_bounds__(kThreads, 4) sum_part(const PartialSums args, int packs) {
   constexpr int kInFlight = 4;
   __shared__ int2 pairs[kDepthwisePiece];
   __shared__ Pack<float, N> team_sums[kThreads];
@@ -121,6 +121,23 @@ __global__ void __launch_bounds__(kThreads, 4) sum_part(const DepthwiseWeightGra
   args.partials[int64_t{result} * args.channels + first_channel + threadIdx.x] = total;
 }
 
+// A block for every 32 weights. Its warps take turns at the parts.
+__global__ void __launch_bounds__(kThreads) add_parts(const PartialSums args) {
+  __shared__ float warp_sums[kWarps][32];
+  const int warp = warp_index(), lane = lane_index();
+  const int64_t i = int64_t{blockIdx.x} * 32 + lane;
+  float sum = 0;
+  if (i < args.weights) {
+#pragma unroll 8
+    for (int part = warp; part < args.parts; part += kWarps) sum += args.partials[part * args.weights + i];
+  }
+  warp_sums[warp][lane] = sum;
+  __syncthreads();
+  if (warp > 0 || i >= args.weights) return;
+  for (int other = 1; other < kWarps; ++other) sum += warp_sums[other][lane];
+  write(args.out, weight_index(args, i), sum);
+}
+
 }  // namespace
 
 void depthwise(const DepthwiseArgs& args, const Launch& launch) {
@@ -132,13 +149,15 @@ void depthwise(const DepthwiseArgs& args, const Launch& launch) {
 }
 
 void depthwise_weight_grad(const DepthwiseWeightGradArgs& args, const Launch& launch) {
+  const PartialSums sums(args, launch);
   with_packs(args.dtype, args.channels, aligned_to_16(args.features, args.grad), [&](auto zero, auto width) {
     constexpr int N = decltype(width)::value;
     // At most 32 packs a block, so that the last sum has a thread for each channel.
     const int spans = ceil_div(args.channels / N, 32), packs = ceil_div(args.channels / N, spans);
-    const int64_t blocks = int64_t{args.parts} * args.table.offsets * ceil_div(args.channels / N, packs);
-    start(sum_part<decltype(zero), N>, {dim3(blocks), kThreads}, launch, args, packs);
+    const int64_t blocks = int64_t{sums.parts} * args.table.offsets * ceil_div(args.channels / N, packs);
+    start(sum_part<decltype(zero), N>, {dim3(blocks), kThreads}, launch, sums, packs);
   });
+  start(add_parts, {dim3(ceil_div(sums.weights, 32)), kThreads}, launch, sums);
 }
 
 }  // namespace sparsepool

@@ -19,24 +19,14 @@ struct DepthwiseArgs {
 };
 void depthwise(const DepthwiseArgs& args, const Launch& launch);
 
-// The kernels read the weight as [offsets, channels], in the table's order. Where element i of that lies.
-HOST_DEVICE int64_t weight_index(const DepthwiseArgs& args, int64_t i) {
-  const int offsets = args.table.offsets, offset = i / args.channels;
-  return i % args.channels * offsets + (args.flip ? offsets - 1 - offset : offset);
-}
-
-// The slots are cut into pieces of this many, which are dealt out to the parts in turn.
-constexpr int kDepthwisePiece = 1024;
-
-// partials[part, k, c] = sum over the part's rows of grad[row, c] * features[neighbor of row under k, c].
+// out[c, k] = sum over rows of grad[row, c] * features[neighbor of row under k, c].
 struct DepthwiseWeightGradArgs {
   const void* features;  // [input rows, channels]
   const void* grad;      // [slots, channels]
   DType dtype;
   int channels;
   Table table;  // not cut into tiles
-  int parts;
-  float* partials;  // [parts, offsets, channels]
+  Floats out;   // [channels, offsets]
 };
 void depthwise_weight_grad(const DepthwiseWeightGradArgs& args, const Launch& launch);
 

@@ -11,9 +11,6 @@ from sparsepool.kernels.conv import Links
 from sparsepool.kernels.precision import widened
 from sparsepool.kernels.tables import Table
 
-_PIECE = 1024  # kDepthwisePiece in csrc/interface/depthwise.h
-_MOST_PARTIALS = 2**23
-
 
 def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, links: Links, transposed: bool) -> Tensor:
     """The convolution or, run the other way over the same links, its input gradient."""
@@ -33,13 +30,10 @@ def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, links: Links, tran
 
 
 def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, table: Table) -> Tensor:
-    channels = x.shape[1]
     if not serves(x):
         pairs = table.links(x.device)
-        sums = torch.stack([(widened(grad[outputs]) * x[inputs]).sum(0) for inputs, outputs in pairs])
-    else:
-        parts = min(-(-table.slots // _PIECE), -(-_MOST_PARTIALS // weight.numel()))
-        partials = x.new_empty((parts, table.offsets, channels), dtype=torch.float32)
-        kernels_on(x).depthwise_weight_grad(x, grad, x.dtype, channels, table, parts, partials)
-        sums = partials.sum(0)
-    return weight.new_empty(weight.shape).copy_(sums.T.view(weight.shape))
+        sums = [(widened(grad[outputs]) * x[inputs]).sum(0) for inputs, outputs in pairs]
+        return torch.stack(sums, dim=1).view(weight.shape).to(weight.dtype)
+    result = weight.new_empty(weight.shape)
+    kernels_on(x).depthwise_weight_grad(x, grad, x.dtype, x.shape[1], table, result)
+    return result
