@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections import defaultdict
@@ -92,11 +93,18 @@ def is_scannet(scan: Path) -> bool:
 
 def child(folder: Path | None, name: str) -> Path | None:
     """The folder's entry of that name, in upper or lower case."""
-    if folder is None:
+    if folder is None or not folder.is_dir():
         return None
     if (folder / name).exists():
         return folder / name
-    return next((folder / entry for entry in os.listdir(folder) if entry.lower() == name.lower()), None)
+    entry = _entries(folder.absolute(), folder.stat().st_mtime_ns).get(name.lower())
+    return folder / entry if entry else None
+
+
+@functools.lru_cache(maxsize=16)
+def _entries(folder: Path, changed: int) -> dict[str, str]:
+    """Each name by its lower case. Without the cache, every unlabelled sweep would list all the others."""
+    return {entry.lower(): entry for entry in sorted(os.listdir(folder))}
 
 
 def is_split(path: Path) -> bool:

@@ -1,8 +1,10 @@
+import os
+
 import numpy as np
 import pytest
 
 from sparsepool.data import SCANNET20, SEMANTICKITTI, Classes, Cloud, find_scans, read, write_scannet
-from sparsepool.data.layouts import files_of, scan_name
+from sparsepool.data.layouts import files_of, label_file, scan_name
 
 NAMES = ["scene0000_00", "scene0001_00"]
 COLORS = np.array([[255, 0, 51], [0, 102, 0], [1, 2, 3], [9, 9, 9]])
@@ -78,6 +80,25 @@ def test_semantickitti_sequence(tmp_path):
     np.zeros(2, "<u4").tofile(sequence / "labels/000000.label")
     with pytest.raises(ValueError, match=r"000000\.label has 2 rows for 3 points"):
         read(scan)
+
+
+def test_a_folder_of_unlabelled_sweeps_is_listed_again_only_when_it_changes(tmp_path, monkeypatch):
+    sweeps = [tmp_path / f"{number}.bin" for number in range(9)]
+    for sweep in sweeps:
+        sweep.touch()
+    os.utime(tmp_path, (0, 0))
+    listed, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda folder: listed.append(folder) or listdir(folder))
+    assert not any(map(label_file, sweeps))
+    assert listed.count(tmp_path) == 1
+    (tmp_path / "3.LABEL").touch()
+    assert label_file(sweeps[3]).samefile(tmp_path / "3.LABEL")
+
+
+def test_a_file_called_labels_is_not_taken_for_their_folder(tmp_path):
+    (tmp_path / "labels").touch()
+    (tmp_path / "sweeps").mkdir()
+    assert label_file(tmp_path / "sweeps/0.bin") is None
 
 
 def test_plain_folder_holds_other_files_too(tmp_path):
