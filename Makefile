@@ -4,9 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 GPUS := 8.0 8.6 8.9 9.0 10.0 12.0
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1
-OUR_KERNELS := --kernel-name kns=sparsepool
-# Torch's own sum, in this test's float64 reference, reads memory that it has not written.
-TRIPS_INITCHECK := tests/test_groups.py::test_a_large_depthwise_layer_is_right_and_reproducible
+GPU_TOOLS := memcheck initcheck racecheck
 NOT_OF_KERNELS := data segment test_demos.py test_docs.py test_install.py
 
 # The CUDA kernels take minutes to build, and are no use without a driver.
@@ -14,7 +12,7 @@ ifeq ($(shell command -v nvidia-smi),)
 export SPARSEPOOL_CUDA ?= 0
 endif
 
-.PHONY: demo test lint cuda sanitize sanitize-gpu benchmark kernels clean
+.PHONY: demo test lint cuda sanitize sanitize-gpu $(GPU_TOOLS) benchmark kernels clean
 .NOTPARALLEL:
 
 demo: kernels
@@ -43,14 +41,17 @@ sanitize: .venv/installed
 	$(BIN)/pytest -o pythonpath="build/sanitize . tests" --capture=sys \
 	-m "not gpu" -k "not portable" $(addprefix --ignore tests/,$(NOT_OF_KERNELS)) $(TESTS)
 
-# Without torch's cache every tensor is an allocation of its own, whose ends the tool can see. Initcheck must
-# watch torch's kernels too, or it would miss what they write.
-sanitize-gpu: kernels
-	for tool in "memcheck $(OUR_KERNELS)" initcheck "racecheck $(OUR_KERNELS)"; do \
-	[ "$$tool" = initcheck ] && spared="--deselect $(TRIPS_INITCHECK)" || spared=; \
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	$(BIN)/python -m pytest -m gpu $$spared \
-	$(addprefix --ignore tests/,$(NOT_OF_KERNELS) test_gpu_limits.py test_torch_behaviour.py) $(TESTS) || exit; done
+sanitize-gpu: $(GPU_TOOLS)
+
+# Without torch's cache every tensor is an allocation of its own, whose ends and unwritten bytes a tool can see.
+memcheck initcheck: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
+# Initcheck must watch torch's kernels too, or it would miss what they write.
+memcheck racecheck: WATCHED = --kernel-name kns=sparsepool
+# Torch's own sum, in this test's float64 reference, reads memory that it has not written.
+initcheck: SPARED = --deselect tests/test_groups.py::test_a_large_depthwise_layer_is_right_and_reproducible
+$(GPU_TOOLS): kernels
+	compute-sanitizer --tool $@ $(WATCHED) --error-exitcode 1 $(BIN)/python -m pytest -m gpu $(SPARED) \
+	$(addprefix --ignore tests/,$(NOT_OF_KERNELS) test_gpu_limits.py test_torch_behaviour.py) $(TESTS)
 
 # docs/performance.md says what this needs.
 benchmark: kernels
