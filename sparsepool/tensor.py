@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import register_pytree_node
 
-from sparsepool.checks import FLOATS, check_floats, check_integer, check_tensor
+from sparsepool.checks import FLOATS, check_channels, check_floats, check_integer, check_tensor
 from sparsepool.kernels.eager import eager
 from sparsepool.kernels.tables import Box
 from sparsepool.rules.geometry import MAX_DIMS, check_box
@@ -31,11 +31,9 @@ def check_features(features: Tensor, coords: Tensor) -> None:
     if not isinstance(features, Tensor) or features.layout != torch.strided or features.dtype not in _TYPES:
         _check_type("features", features)
     shape = features.shape
-    if len(shape) != 2 or shape[0] != coords.shape[0] or shape[1] >= 2**31:
-        raise ValueError(
-            f"features must be [{coords.shape[0]}, channels], a row a site and under 2^31 channels; "
-            f"got {list(shape)}."
-        )
+    if len(shape) != 2 or shape[0] != coords.shape[0]:
+        raise ValueError(f"features must be [{coords.shape[0]}, channels], a row a site; got {list(shape)}.")
+    check_channels("features", shape[1])
     if features.device != coords.device:
         raise ValueError(f"features are on {features.device} and coords on {coords.device}; move one.")
 

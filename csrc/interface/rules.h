@@ -38,7 +38,7 @@ constexpr int kTablePadding = 256;
 // The same links as lists, one for each offset, each in the sorted order of its sites.
 struct Pairs {
   const int32_t* inputs;   // null for one offset that pairs each of `rows` rows with itself
-  const int32_t* outputs;  //
+  const int32_t* outputs;  // likewise
   const int64_t* starts;   // [offsets + 1]: where each list begins
   int64_t rows;            // no list is longer
   int offsets;

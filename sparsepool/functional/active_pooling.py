@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsepool.checks import check_channels, check_choice, check_device, check_floats, check_tensor
+from sparsepool.checks import INT32, check_channels, check_choice, check_device, check_floats, check_tensor
 from sparsepool.kernels import active_pooling as kernels
 from sparsepool.kernels.active_pooling import Groups
 from sparsepool.kernels.eager import eager
@@ -69,7 +69,7 @@ def spread_groups(pooled: Tensor, groups: Groups) -> Tensor:
 
 def _as_table(table: Any, device: torch.device) -> Tensor:
     table = as_integers("table", table)
-    if table.ndim != 2 or table.shape[1] == 0 or table.numel() >= 2**31:
+    if table.ndim != 2 or table.shape[1] == 0 or table.numel() not in INT32:
         raise ValueError(
             f"table has shape {list(table.shape)}; expected [B, 1 + max_active], under 2^31 entries in all."
         )
@@ -77,11 +77,12 @@ def _as_table(table: Any, device: torch.device) -> Tensor:
 
 
 def _pool_by_table(features: Tensor, table: Tensor, mode: str) -> Tensor:
-    if features.ndim != 2 or max(features.shape) >= 2**31:
-        raise ValueError(f"features has shape {list(features.shape)}; expected [N, C] with both under 2^31.")
+    if features.ndim != 2 or len(features) not in INT32:
+        raise ValueError(f"features has shape {list(features.shape)}; expected [N, C] with N under 2^31.")
+    check_channels("features", features.shape[1])
     rows = features.shape[0]
     # What does not fit int32 must stay out of range, and not wrap round into it.
-    narrow = table if table.dtype == torch.int32 else table.clamp(-1, 2**31 - 1).int()
+    narrow = table if table.dtype == torch.int32 else table.clamp(-1, INT32[-1]).int()
     groups, repeats = kernels.read_table(narrow.contiguous(), rows)
     if groups is None:
         raise ValueError(_table_fault(table.long(), rows))

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsepool.checks import check_number, check_vector
+from sparsepool.checks import check_channels, check_number, check_vector
 from sparsepool.functional.graph import differentiable_once
 from sparsepool.kernels import batch_norm as kernels
 from sparsepool.kernels.backends import KERNEL_DTYPES
@@ -142,11 +142,9 @@ def apply_norm(x: SparseTensor | Tensor, state: NormState, relu: bool = False) -
     """Normalise a SparseTensor's rows, or `[N, C]` or `[N, C, *]` over all but the channels."""
     features = features_of("x", x)
     shape = features.shape
-    if len(shape) < 2 or not 0 < shape[1] < 2**31:
-        raise ValueError(
-            f"x is {list(shape)}; expected [N, C] or [N, C, *], with C at least 1 and under 2^31."
-        )
-    weight, bias, settings = check_norm(state, shape[1], features)
+    if len(shape) < 2 or shape[1] == 0:
+        raise ValueError(f"x is {list(shape)}; expected [N, C] or [N, C, *], with C at least 1.")
+    weight, bias, settings = check_norm(state, check_channels("x", shape[1]), features)
     rows = (features if len(shape) == 2 else features.movedim(1, -1).flatten(0, -2)).contiguous()
     if torch.is_grad_enabled():
         out = _BatchNorm.apply(rows, weight, bias, settings, relu)

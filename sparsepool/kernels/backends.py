@@ -114,22 +114,22 @@ def serves(features: Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _bind(backend: str, gpu: int, stream: int, threads: int, current_gpu: int | None) -> Kernels:
+def _bind(backend: str, gpu: int, stream: int, threads: int, is_current: bool) -> Kernels:
     module, device = _load(backend), torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
     calls = {
         name: functools.partial(kernel, gpu, stream, threads)
         for name, kernel in vars(module).items()
         if callable(kernel)
     }
-    return Kernels(empty=allocator(device, gpu == current_gpu), **calls)
+    return Kernels(empty=allocator(device, is_current), **calls)
 
 
 def kernels_on(tensor: Tensor) -> Kernels:
     """The kernels for a tensor that is served, with torch's present stream or count of threads."""
     gpu = tensor.get_device()
     if gpu < 0:
-        return _bind(cpu_backend(switches.cpu), gpu, 0, torch.get_num_threads(), None)
-    return _bind("cuda", gpu, current_handle(gpu), 0, current_gpu())
+        return _bind(cpu_backend(switches.cpu), gpu, 0, torch.get_num_threads(), False)
+    return _bind("cuda", gpu, current_handle(gpu), 0, gpu == current_gpu())
 
 
 def _gpu_path(index: int) -> str:

@@ -16,6 +16,8 @@ from sparsepool.kernels.tables import Pairs, Table
 # The tensor cores do so many multiplications in the time that it takes to cut a table into tiles.
 _WORTH_OF_TILES = 2**33
 _LEAST_WORK = 2**13  # However narrow its layer, an entry of a table takes as long as so many of them.
+# No other layer wants the table of a stem with more offsets than this, which outweighs all of theirs.
+_MOST_OFFSETS_KEPT = 32
 
 
 class Links(Protocol):
@@ -89,8 +91,8 @@ def conv(
     if not x.is_cuda:
         table = links.table(transposed)
     elif pitch == 8 and dtype is not torch.float32:
-        # No other layer wants the table of a stem with a large kernel, which outweighs all of theirs.
-        table = links.fresh_table(transposed) if weight.numel() > 32 * work else links.table(transposed)
+        keep = weight.numel() // work <= _MOST_OFFSETS_KEPT
+        table = links.table(transposed) if keep else links.fresh_table(transposed)
     elif (
         links.symmetric  # Many layers share these.
         or dtype is torch.float32

@@ -108,15 +108,14 @@ __global__ void __launch_bounds__(kThreadsForGrad, 1)
   });
 }
 
-bool is_whole(const NormBackward& from) {
-  return from.channels % kEight == 0 && from.grad_pitch % kEight == 0 &&
-         aligned_to_16(from.grad, from.features);
+bool has_whole_strips(const NormBackward& from) {
+  return is_whole(from.channels, from.features) && is_whole(from.grad_pitch, from.grad);
 }
 
 Partials start_sums(const NormBackward& from, const Launch& launch) {
   const Grid grid = grid_over(from.rows, from.channels, kThreadsForSums, launch);
   const Partials partials = Partials::of(grid, launch);
-  with_strip(from.dtype, is_whole(from),
+  with_strip(from.dtype, has_whole_strips(from),
              [&](auto strip) { start(sum_gradients<STRIP(strip)>, grid, launch, from, partials); });
   return partials;
 }
@@ -124,7 +123,7 @@ Partials start_sums(const NormBackward& from, const Launch& launch) {
 void start_grad(const WholeBatchNormGradArgs& args, const Partials& partials, const float* joined,
                 const Launch& launch) {
   const Grid grid = grid_over(args.from.rows, args.from.channels, kThreadsForGrad, launch);
-  with_strip(args.from.dtype, is_whole(args.from),
+  with_strip(args.from.dtype, has_whole_strips(args.from),
              [&](auto strip) { start(differentiate<STRIP(strip)>, grid, launch, args, partials, joined); });
 }
 

@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 Partials start_sums(const BatchMomentsArgs& args, int64_t* batches_tracked, const Launch& launch) {
   const Grid grid = grid_over(args.rows, args.channels, kMostThreads, launch);
   const Partials partials = Partials::of(grid, launch);
-  with_strip(args.dtype, args.channels % kEight == 0 && aligned_to_16(args.features), [&](auto strip) {
+  with_strip(args.dtype, is_whole(args.channels, args.features), [&](auto strip) {
     start(sum_moments<STRIP(strip)>, grid, launch, args, partials, batches_tracked);
   });
   return partials;
@@ -129,7 +129,7 @@ Partials start_sums(const BatchMomentsArgs& args, int64_t* batches_tracked, cons
 
 void start_output(const BatchNormArgs& args, const Partials& partials, const Launch& launch) {
   const Grid grid = grid_over(args.rows, args.channels, kMostThreads, launch);
-  with_strip(args.dtype, args.channels % kEight == 0 && aligned_to_16(args.features, args.residual),
+  with_strip(args.dtype, is_whole(args.channels, args.features, args.residual),
              [&](auto strip) { start(normalize<STRIP(strip)>, grid, launch, args, partials); });
 }
 

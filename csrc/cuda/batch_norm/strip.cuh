@@ -136,6 +136,12 @@ class Strip {
   uint32_t channels_, first_ = blockIdx.x * width() + threadIdx.x * kEight;
 };
 
+// Whether matrices with rows of this pitch can be read as whole strips.
+template <typename... Matrices>
+bool is_whole(int64_t pitch, const Matrices*... matrices) {
+  return pitch % kEight == 0 && aligned_to_16(matrices...);
+}
+
 template <typename Body>
 void with_strip(DType dtype, bool whole, Body&& body) {
   with_type(dtype, [&](auto value) {

@@ -85,7 +85,7 @@ struct Sums {
   }
 
  private:
-  // Calls visit(element, sum) for each kWidth channels that exist: where they lie in the output, and their
+  // Calls visit(exists, element, sum) for each kWidth channels: whether the output has them, where, and their
   // sums.
   template <int kWidth, typename Visit>
   __device__ __forceinline__ void for_each(const ConvArgs& args, const int (&rows)[2], int channel,
