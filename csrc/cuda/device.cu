@@ -53,11 +53,9 @@ std::string device_problem(int device) {
   }
 }
 
-Gpu gpu_of(const Launch& launch) {
+const Gpu& gpu_of(const Launch& launch) {
   static const std::vector<Gpu> gpus = all_gpus();
-  Gpu gpu = gpus[launch.device];
-  gpu.multiprocessors = std::min(gpu.multiprocessors, launch.workers);
-  return gpu;
+  return gpus[launch.device];
 }
 
 void allow_all_shared_memory(const void* kernel, const Launch& launch) {
