@@ -47,6 +47,8 @@ sanitize-gpu: $(GPU_TOOLS)
 memcheck initcheck: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
 # Initcheck must watch torch's kernels too, or it would miss what they write.
 memcheck racecheck: WATCHED = --kernel-name kns=sparsepool
+# NCCL asks for kernels of its own that the card lacks, and memcheck reports each refusal.
+memcheck: SPARED = --deselect tests/test_sync_batch_norm.py::test_nccl_with_one_rank
 # Torch's own sum, in this test's float64 reference, reads memory that it has not written.
 initcheck: SPARED = --deselect tests/test_groups.py::test_a_large_depthwise_layer_is_right_and_reproducible
 # Host backtraces keep Python's frames alive, and with them tensors that some tests expect to be freed.
