@@ -51,10 +51,12 @@ memcheck racecheck: WATCHED = --kernel-name kns=sparsepool
 memcheck: SPARED = --deselect tests/test_sync_batch_norm.py::test_nccl_with_one_rank
 # Torch's own sum, in this test's float64 reference, reads memory that it has not written.
 initcheck: SPARED = --deselect tests/test_groups.py::test_a_large_depthwise_layer_is_right_and_reproducible
+MARKS = gpu
+racecheck: MARKS += and not large
 # Host backtraces keep Python's frames alive, and with them tensors that some tests expect to be freed.
 $(GPU_TOOLS): kernels
 	compute-sanitizer --tool $@ $(WATCHED) --show-backtrace device --error-exitcode 1 \
-	$(BIN)/python -m pytest -m gpu $(SPARED) \
+	$(BIN)/python -m pytest -m "$(MARKS)" $(SPARED) \
 	$(addprefix --ignore tests/,$(NOT_OF_KERNELS) test_gpu_limits.py test_torch_behaviour.py) $(TESTS)
 
 # docs/performance.md says what this needs.

@@ -16,6 +16,7 @@ PATHS = {
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU; select with -m gpu")
+    config.addinivalue_line("markers", "large: too much work for racecheck, which follows every shared byte")
 
 
 def pytest_runtest_setup(item):

@@ -54,12 +54,14 @@ def test_samples_that_span_pieces_of_pieces(device, mode):
     assert torch.equal(active_pooling(x, mode), active_pooling(on_samples(features, batch), mode=mode))
 
 
+@pytest.mark.large
 def test_many_small_samples(device):
     features = torch.randn(1_000_000, 2)
     x = on_samples(features.to(device), torch.arange(1_000_000) % 100_000)
     assert_close(active_pooling(x), features.double().view(10, -1, 2).mean(0))
 
 
+@pytest.mark.large
 def test_half_mean_of_a_million_rows(device):
     features = (100 + torch.randn(1_000_000, 2)).half()
     x = on_samples(features.to(device), torch.zeros(1_000_000, dtype=torch.long))

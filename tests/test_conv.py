@@ -1,3 +1,5 @@
+from itertools import combinations_with_replacement
+
 import dense
 import pytest
 import torch
@@ -114,7 +116,7 @@ WIDTHS = [
 
 @pytest.mark.parametrize("channels", WIDTHS, ids=str)
 @pytest.mark.parametrize("size", [1, 3])
-def test_every_tile_width_matches_dense(device, dtype, size, channels):
+def test_wide_layers_match_dense(device, dtype, size, channels):
     geometry = ((21, 22), (size, size), None, None, (1, 1))
     assert_matches_dense("submanifold", geometry, 333, *channels, device, dtype)
 
@@ -124,6 +126,7 @@ def test_stems_match_dense(device, dtype, size):
     assert_matches_dense("submanifold", ((9, 8, 7), size, None, None, (1, 1, 1)), 300, 6, 32, device, dtype)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("channels", [2, 16])
 def test_the_largest_kernel_matches_dense(device, channels):
     geometry = ((40,), (32_768,), None, None, (1,))
@@ -168,12 +171,36 @@ def test_tf32_has_the_precision_of_float16(monkeypatch, channels):
     )
 
 
+def assert_matches_on_one_multiprocessor(rows, offsets, channels, dtype, wgmma, within=None):
+    """There few rows get the tiles of a large layer: as wide as the output, and several to a block."""
+    geometry = ((rows,), (offsets,), None, None, (1,))
+    with backends.switched(multiprocessors=1, wgmma=wgmma):
+        assert_matches_dense("submanifold", geometry, rows, *channels, "cuda", dtype, within=within)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels", list(combinations_with_replacement([32, 64, 96, 128], 2)), ids=str)
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
+def test_every_tile_of_wgmma_matches_dense(half, channels):
+    assert_matches_on_one_multiprocessor(900, 7, channels, half, wgmma=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels", [(32, 32), (64, 64), (96, 96), (128, 128)], ids=str)
+@pytest.mark.parametrize("math", ["float16", "bfloat16", "float32", "tf32"])
+def test_every_tile_of_mma_matches_dense(monkeypatch, math, channels):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", math == "tf32")
+    dtype, within = (torch.float32, torch.float16) if math == "tf32" else (getattr(torch, math), None)
+    assert_matches_on_one_multiprocessor(300, 5, channels, dtype, wgmma=False, within=within)
+
+
 def results(x, weight, grad):
     y = sp.functional.submanifold_conv(sp.SparseTensor(x.features, x.coords), weight).features
     return y, *torch.autograd.grad(y, (x.features, weight), grad)
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 @pytest.mark.parametrize(
     "channels", [(6, 32), (32, 32), (64, 64), (128, 96), (128, 128), (256, 256)], ids=str
 )
@@ -190,6 +217,7 @@ def test_many_rows_match_the_portable_path(dtype, wgmma, rows, channels):
             assert_close(actual, wanted)
 
 
+@pytest.mark.large
 def test_two_runs_give_the_same_bits(device, dtype):
     rows = 60_000 if device.type == "cuda" else 3_000
     x = random_tensor(rows, 40, (rows // 500, 30, 30), device, dtype)
@@ -321,6 +349,7 @@ def test_autocast_computes_in_its_type_in_either_mode(device, features, training
         assert (layer.weight.grad.dtype, layer.weight.grad.flatten().tolist()) == (torch.float32, [3, 6, 5])
 
 
+@pytest.mark.large
 def test_copies_never_race_with_the_tensor_cores(device, dtype):
     side = 64 if device.type == "cuda" else 8
     x = sp.SparseTensor.from_dense(torch.ones(1, 128, side, side, side, device=device, dtype=dtype))

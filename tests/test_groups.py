@@ -89,6 +89,7 @@ def results(x, weight, grad):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 @pytest.mark.parametrize("size", [3, 7])
 def test_a_large_depthwise_layer_is_right_and_reproducible(dtype, size):
     x = random_tensor(150_000, 96, (70, 70, 70), "cuda", dtype)

@@ -69,6 +69,7 @@ def test_the_ends_of_int32_do_not_wrap(device):
     assert interpolate(x, points[:2].float()).flatten().tolist() == [1, 2]
 
 
+@pytest.mark.large
 def test_two_runs_give_the_same_bits(device, dtype):
     x = random_tensor(100, 40, (4, 4, 4), device, dtype)
     points, batch = scattered_points(200_000 if device.type == "cuda" else 3_000, (4, 4, 4), device)

@@ -7,7 +7,7 @@ from sites import random_coords
 
 import sparsepool as sp
 from sparsepool.functional.routes import submanifold_route
-from sparsepool.kernels import rules
+from sparsepool.kernels import backends, rules
 
 INT32_MAX = 2**31 - 1
 
@@ -138,11 +138,16 @@ def test_bad_geometry_is_refused(arguments, error, message):
 
 
 @pytest.mark.gpu
-def test_the_gpu_sorts_as_the_cpu_does_with_many_items_a_thread():
-    coords = random_coords(1_500_000, (300, 300, 40), batch_size=2)
+@pytest.mark.parametrize(
+    "rows, multiprocessors",
+    [(9_000, 2), pytest.param(1_500_000, backends.Switches.multiprocessors, marks=pytest.mark.large)],
+)
+def test_the_gpu_sorts_as_the_cpu_does_with_many_items_a_thread(rows, multiprocessors):
+    coords = random_coords(rows, (300, 300, 40), batch_size=2)
     coords[:, 1:] = coords[:, 1:] * torch.tensor([1, 1, 9_000]) - 77
     for build in lambda c: sp.rules.submanifold(c, (3, 3, 1)), lambda c: sp.rules.convolution(c, 2, 2):
-        ours, twin = build(coords.cuda()), build(coords)
+        with backends.switched(multiprocessors=multiprocessors):
+            ours, twin = build(coords.cuda()), build(coords)
         assert torch.equal(ours.out_coords.cpu(), twin.out_coords)
         assert torch.equal(ours.neighbors.cpu(), twin.neighbors)
 

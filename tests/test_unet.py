@@ -49,6 +49,7 @@ def train(device, steps, dtype):
     return model, (logits.argmax(1) == labels).float().mean()
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16], ids=str)
 def test_it_learns(device, precision):
     assert train(device, 25, precision)[1] > 0.97

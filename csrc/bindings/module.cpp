@@ -1,4 +1,4 @@
-// The Python module of one backend. Each kernel becomes `name(device, stream, threads, *fields)`.
+// The Python module of one backend. Each kernel becomes `name(device, stream, workers, *fields)`.
 #include "bindings/scratch.h"
 #include "bindings/unpack.h"
 #include "interface/active_pooling.h"
@@ -26,12 +26,12 @@ using DeviceGuard = CudaDeviceGuard;
 
 template <typename Result, typename Args>
 void bind(py::module_& module, const char* name, Result (*kernel)(const Args&, const Launch&)) {
-  module.def(name, [kernel](int device, uintptr_t stream, int threads, const py::args& fields) {
+  module.def(name, [kernel](int device, uintptr_t stream, int workers, const py::args& fields) {
     const auto args = unpack<Args>(fields);
     CallScratch scratch(stream);
     const py::gil_scoped_release unlocked;
     const DeviceGuard guard(device);
-    return kernel(args, Launch{device, reinterpret_cast<void*>(stream), threads, &scratch});
+    return kernel(args, Launch{device, reinterpret_cast<void*>(stream), workers, &scratch});
   });
 }
 

@@ -176,7 +176,7 @@ void conv(const ConvArgs& args, const Launch& launch) {
   with_type(args.dtype, [&](auto zero) {
     using T = decltype(zero);
     const PackedWeight<T> weight(args, launch);
-    parallel_for(table.slots, block_slots(table.slots, launch.threads), launch,
+    parallel_for(table.slots, block_slots(table.slots, launch.workers), launch,
                  [&](int64_t begin, int64_t end) {
                    Block<T> block(args, begin, end);
                    block.add_products(weight);

@@ -15,12 +15,12 @@ void parallel_for(int64_t items, int64_t grain, const Launch& launch, Body&& bod
   const int64_t pieces = ceil_div(items, grain);
   const auto run = [&](int64_t piece) { body(piece * grain, std::min(items, (piece + 1) * grain)); };
   // A forked DataLoader worker has one thread, and would hang if it woke its parent's pool.
-  if (launch.threads == 1 || pieces <= 1) {
+  if (launch.workers == 1 || pieces <= 1) {
     for (int64_t piece = 0; piece < pieces; ++piece) run(piece);
     return;
   }
   std::exception_ptr error;
-#pragma omp parallel for schedule(dynamic) num_threads(launch.threads)
+#pragma omp parallel for schedule(dynamic) num_threads(launch.workers)
   for (int64_t piece = 0; piece < pieces; ++piece) {
     try {
       run(piece);

@@ -53,9 +53,11 @@ std::string device_problem(int device) {
   }
 }
 
-const Gpu& gpu_of(const Launch& launch) {
+Gpu gpu_of(const Launch& launch) {
   static const std::vector<Gpu> gpus = all_gpus();
-  return gpus[launch.device];
+  Gpu gpu = gpus[launch.device];
+  gpu.multiprocessors = std::min(gpu.multiprocessors, launch.workers);
+  return gpu;
 }
 
 void allow_all_shared_memory(const void* kernel, const Launch& launch) {

@@ -32,7 +32,7 @@ struct Gpu {
   int shared_per_block;  // bytes, the most that a kernel can ask for
   int shared_per_multiprocessor;
 };
-const Gpu& gpu_of(const Launch& launch);
+Gpu gpu_of(const Launch& launch);
 
 struct Grid {
   dim3 blocks;

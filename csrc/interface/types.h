@@ -22,7 +22,7 @@ class ScratchSource {
 struct Launch {
   int device;    // CUDA: the GPU's index
   void* stream;  // CUDA: torch's current stream on it
-  int threads;   // CPU: torch's thread count
+  int workers;   // CPU: torch's thread count. CUDA: the most multiprocessors to plan for
   ScratchSource* source;
 
   // Memory on the device for the length of this call, on a multiple of 16 bytes.

@@ -33,6 +33,7 @@ class Switches:
     cpu: str = os.environ.get("SPARSEPOOL_CPU", INSTRUCTION_SETS[0])  # The widest instruction set to use.
     wgmma: bool = os.environ.get("SPARSEPOOL_WGMMA") != "0"
     portable: bool = os.environ.get("SPARSEPOOL_PORTABLE") == "1"
+    multiprocessors: int = 2**31 - 1  # The most to plan for. With few, small layers get large tiles.
 
 
 switches = Switches()
@@ -114,10 +115,10 @@ def serves(features: Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _bind(backend: str, gpu: int, stream: int, threads: int, is_current: bool) -> Kernels:
+def _bind(backend: str, gpu: int, stream: int, workers: int, is_current: bool) -> Kernels:
     module, device = _load(backend), torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
     calls = {
-        name: functools.partial(kernel, gpu, stream, threads)
+        name: functools.partial(kernel, gpu, stream, workers)
         for name, kernel in vars(module).items()
         if callable(kernel)
     }
@@ -129,7 +130,7 @@ def kernels_on(tensor: Tensor) -> Kernels:
     gpu = tensor.get_device()
     if gpu < 0:
         return _bind(cpu_backend(switches.cpu), gpu, 0, torch.get_num_threads(), False)
-    return _bind("cuda", gpu, current_handle(gpu), 0, gpu == current_gpu())
+    return _bind("cuda", gpu, current_handle(gpu), switches.multiprocessors, gpu == current_gpu())
 
 
 def _gpu_path(index: int) -> str:

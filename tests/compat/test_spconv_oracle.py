@@ -77,6 +77,7 @@ def test_detection_backbone(device, request, reference, training):
         assert_close(tensor, theirs.state_dict()[name], torch.float32)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("reference", ["spconv", "float64"])
 def test_unet(device, request, reference):
     lib = request.getfixturevalue("oracle") if reference == "spconv" else spconv

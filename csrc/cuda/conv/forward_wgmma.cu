@@ -219,7 +219,7 @@ Shape choose_shape(const ConvArgs& args, const Gpu& gpu) {
 
 template <typename T, int N, int kWidth>
 void run(const ConvArgs& args, const Shape& shape, const Launch& launch) {
-  const Gpu& gpu = gpu_of(launch);
+  const Gpu gpu = gpu_of(launch);
   const Tiling tiling =
       Tiling::of(args, shape.groups, N, shape.persistent ? gpu.multiprocessors * shape.resident : INT_MAX);
   const int rows = N + shape.groups * kTileSlots, stage_bytes = rows * 2 * kWidth;
