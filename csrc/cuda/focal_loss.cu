@@ -17,7 +17,7 @@ __device__ Tally<Number> block_total(Tally<Number> own) {
                          __shfl_xor_sync(kAllLanes, own.counted, step),
                          __shfl_xor_sync(kAllLanes, own.past_last, step)};
   }
-  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = own;
+  if (lane_index() == 0) warps[warp_index()] = own;
   __syncthreads();
   if (threadIdx.x == 0) {
     for (int warp = 1; warp < kThreads / 32; ++warp) own += warps[warp];

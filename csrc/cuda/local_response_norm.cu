@@ -207,26 +207,25 @@ struct Stream {
   int shift, pitch;
 
   __device__ Stream(int64_t origin, int64_t inner, int first_channel)
-      : at(origin + (first_channel + warp()) * inner),
+      : at(origin + (first_channel + warp_index()) * inner),
         inner(inner),
-        channel(first_channel + warp()),
+        channel(first_channel + warp_index()),
         shift((origin + first_channel * inner) & (N - 1)),
         pitch(kTileThreads + (inner & (N - 1))) {}
 
-  __device__ static int warp() { return threadIdx.x / 32; }
   __device__ int place(int plane) const { return shift + plane * pitch; }
   __device__ void advance() { at += kWalkStep * inner, channel += kWalkStep; }
 
   // Channels that do not exist are filled with 0.
   __device__ void fetch(const void* tensor, int64_t size, int channels, int positions, T* stage) {
-    const int lead = place(warp()) & (N - 1);
+    const int lead = place(warp_index()) & (N - 1);
     const int count = static_cast<unsigned>(channel) < channels ? lead + positions : 0;
 #pragma unroll
     for (int round = 0; round < kTileThreads / N; round += 32) {
-      const int i = (round + threadIdx.x % 32) * N;
+      const int i = (round + lane_index()) * N;
       const int64_t first = i < count ? at - lead + i : 0;
       const T* from = static_cast<const T*>(tensor) + first;
-      T* to = stage + place(warp()) - lead + i;
+      T* to = stage + place(warp_index()) - lead + i;
       if (first + N <= size) {
         copy_or_zero(shared_address(to), from, i < count);
       } else {
@@ -238,7 +237,7 @@ struct Stream {
 
   __device__ void write(const T* stage, const Span& span, int positions, void* tensor) {
     if (span.has(channel))
-      write_stretch<kTileThreads>(stage + place(warp()), positions, static_cast<T*>(tensor) + at);
+      write_stretch<kTileThreads>(stage + place(warp_index()), positions, static_cast<T*>(tensor) + at);
     advance();
   }
 };

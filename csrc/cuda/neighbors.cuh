@@ -31,7 +31,7 @@ struct Listing {
 // A warp takes four slots at a time, with a lane for each offset.
 __device__ __forceinline__ void list_links(const Table& table, Listing listing, int begin, Link* lists,
                                            int* counts) {
-  const int lane = threadIdx.x % 32, end = min(begin + listing.offsets, table.offsets);
+  const int lane = lane_index(), end = min(begin + listing.offsets, table.offsets);
   const int64_t first = int64_t{blockIdx.x} * listing.slots;
   for (int slot = threadIdx.x / 32 * 4; slot < listing.slots && first + slot < table.slots;
        slot += kNeighborThreads / 32 * 4) {

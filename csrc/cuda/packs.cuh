@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "cuda/numeric.cuh"
+#include "cuda/warp.cuh"
 
 namespace sparsepool {
 
@@ -23,7 +24,7 @@ void with_packs(DType dtype, int64_t channels, bool aligned, Body&& body) {
 template <int kMost, typename T>
 __device__ __forceinline__ void write_stretch(const T* from, int count, T* to) {
   constexpr int N = 16 / sizeof(T);
-  const int lane = threadIdx.x % 32;
+  const int lane = lane_index();
   const int head = min(static_cast<int>(-reinterpret_cast<uintptr_t>(to) / sizeof(T) % N), count);
   const int tail = head + ((count - head) & -N);
 #pragma unroll

@@ -56,7 +56,7 @@ struct Tile {
 
   // A warp for each plane.
   __device__ void write(T* out, int64_t plane_size) const {
-    for (int plane = threadIdx.x / 32; plane < planes; plane += kPositions / 32) {
+    for (int plane = warp_index(); plane < planes; plane += kPositions / 32) {
       write_stretch<kPositions>(values + plane * pitch, positions, out + plane * plane_size);
     }
   }

@@ -23,7 +23,7 @@ static_assert(sizeof(Shared<128>) <= kSharedOnEveryGpu);
 template <typename T, int N>
 __device__ __forceinline__ void multiply(Math<T, true>, const char* weights, const char* features,
                                          Sums<N> (&sums)[2]) {
-  const int lane = threadIdx.x % 32;
+  const int lane = lane_index();
 #pragma unroll
   for (int chunk = 0; chunk < kRowBytes / 16; chunk += 2) {
     uint32_t a[2][4], b[4];
@@ -52,7 +52,7 @@ __device__ __forceinline__ void multiply(Math<T, true>, const char* weights, con
 template <int N>
 __device__ __forceinline__ void multiply(Math<float, false>, const char* weights, const char* features,
                                          Sums<N> (&sums)[2]) {
-  const int lane = threadIdx.x % 32;
+  const int lane = lane_index();
 #pragma unroll 1
   for (int chunk = 0; chunk < kRowBytes / 16; ++chunk) {
     float4 a[4];

@@ -17,7 +17,7 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads, 7) convolve(const __grid_constant__ ConvArgs args) {
   __shared__ Affine<N> affine;
   const Table& table = args.table;
-  const int first_channel = blockIdx.y * N, lane = threadIdx.x % 32;
+  const int first_channel = blockIdx.y * N, lane = lane_index();
   const uint32_t slot = thread_index() / 4 * 4;
   const auto* features = static_cast<const uint4*>(args.features);
   const auto* weights = static_cast<const uint4*>(args.weight.data);

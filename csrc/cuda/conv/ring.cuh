@@ -61,7 +61,7 @@ class Ring {
   __device__ void await_full() const { full().await(lap_); }
   __device__ void pass_emptied() {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) empty().arrive();
+    if (lane_index() == 0) empty().arrive();
     advance();
   }
 

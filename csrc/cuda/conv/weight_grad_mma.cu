@@ -33,7 +33,7 @@ struct Quarter {
 
   template <typename T, typename Stage>
   __device__ __forceinline__ void add(Math<T, true>, const Stage& stage) {
-    const int lane = threadIdx.x % 32;
+    const int lane = lane_index();
 #pragma unroll
     for (int pair = 0; pair < stage.kPairs; pair += 32 / sizeof(T)) {
       uint32_t a[kRows][4], b[4];
@@ -70,7 +70,7 @@ struct Quarter {
 
   template <typename Stage>
   __device__ __forceinline__ void add(Math<float, false>, const Stage& stage) {
-    const int lane = threadIdx.x % 32;
+    const int lane = lane_index();
 #pragma unroll 4
     for (int pair = 0; pair < stage.kPairs; ++pair) {
 #pragma unroll
@@ -87,7 +87,7 @@ struct Quarter {
 
   // Into a matrix of which `outs` by `ins` lie within the tile.
   __device__ __forceinline__ void store(float* tile, int pitch, int outs, int ins) const {
-    const int lane = threadIdx.x % 32;
+    const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < 2 * kRows; ++i) {
 #pragma unroll
