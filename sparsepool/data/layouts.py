@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePath, PureWindowsPath
@@ -16,6 +17,7 @@ SUFFIXES = (".ply", ".las", ".laz", ".pcd", ".bin", ".npy", *TEXT_SUFFIXES)
 MESH, LABELLED_MESH = "_vh_clean_2.ply", "_vh_clean_2.labels.ply"  # ScanNet as downloaded
 VERTICES, VERTEX_LABELS = "_vert.npy", "_sem_label.npy"  # VoteNet's form
 COORDINATES, COLORS, NORMALS = "coord.npy", "color.npy", "normal.npy"  # Pointcept's form
+_COARSEST_TICK_NS = 2 * 10**9  # FAT's. Within a tick, a folder can change again and keep its time.
 
 
 def find_scans(*paths: str | os.PathLike[str]) -> list[Path]:
@@ -97,7 +99,9 @@ def child(folder: Path | None, name: str) -> Path | None:
         return None
     if (folder / name).exists():
         return folder / name
-    entry = _entries(folder.absolute(), folder.stat().st_mtime_ns).get(name.lower())
+    changed = folder.stat().st_mtime_ns
+    listing = _entries.__wrapped__ if abs(time.time_ns() - changed) < _COARSEST_TICK_NS else _entries
+    entry = listing(folder.absolute(), changed).get(name.lower())
     return folder / entry if entry else None
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sparsepool.data import SCANNET20, SEMANTICKITTI, Classes, Cloud, find_scans, read, write_scannet
-from sparsepool.data.layouts import files_of, label_file, scan_name
+from sparsepool.data.layouts import child, files_of, label_file, scan_name
 
 NAMES = ["scene0000_00", "scene0001_00"]
 COLORS = np.array([[255, 0, 51], [0, 102, 0], [1, 2, 3], [9, 9, 9]])
@@ -157,3 +157,11 @@ def test_classes_take_labels_of_any_integer_type_and_no_other():
     for merged in (-1, 1), (2, 3):
         with pytest.raises(ValueError, match="merged"):
             Classes((1,), ("a",), (merged,))
+
+
+def test_a_new_file_is_found_though_its_folder_kept_its_time(tmp_path):
+    before = tmp_path.stat()
+    assert child(tmp_path, "a.label") is None
+    (tmp_path / "A.LABEL").touch()
+    os.utime(tmp_path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert child(tmp_path, "a.label").samefile(tmp_path / "A.LABEL")
