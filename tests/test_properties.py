@@ -54,11 +54,11 @@ def small_integers(*shape, like):
 
 
 def draw_tensor(data, shape, channels, device):
-    torch.manual_seed(data.draw(st.integers(0, 999), "seed"))
-    batch_size = data.draw(st.integers(1, 3), "batch_size")
+    torch.manual_seed(data.draw(st.integers(0, 999), label="seed"))
+    batch_size = data.draw(st.integers(1, 3), label="batch_size")
     cells = torch.ones(batch_size, *shape).nonzero()
-    coords = cells[PATTERNS[data.draw(st.sampled_from(list(PATTERNS)), "pattern")](cells)]
-    like = torch.empty(0, device=device, dtype=data.draw(DTYPES, "dtype"))
+    coords = cells[PATTERNS[data.draw(st.sampled_from(list(PATTERNS)), label="pattern")](cells)]
+    like = torch.empty(0, device=device, dtype=data.draw(DTYPES, label="dtype"))
     features = small_integers(len(coords), channels, like=like)
     return sp.SparseTensor(features, coords[torch.randperm(len(coords))].to(device), shape, batch_size)
 
@@ -68,7 +68,7 @@ def draw_tensor(data, shape, channels, device):
 def test_any_convolution_matches_dense(device, geometry, kind, groups, data):
     hypothesis.assume(kind != "inverse" or max(geometry[2]) > 1)
     widths = st.integers(1, 40) if groups == 1 else st.integers(1, 3)
-    inputs, outputs = data.draw(st.tuples(widths, widths), "a group's channels")
+    inputs, outputs = data.draw(st.tuples(widths, widths), label="a group's channels")
     x = draw_tensor(data, geometry[0], groups * inputs, device)
     x, layer, twin = layer_and_dense_twin(kind, x, geometry, groups)
     x = x.with_features(small_integers(*x.features.shape, like=x.features))
@@ -122,16 +122,16 @@ def test_numpy_and_the_kernels_build_equal_tables(device, geometry, shift, data)
 def draw_net_and_input(data, geometry, device):
     """A net that goes down and, if it strides, up again, and an input for it on a grid without edges."""
     shape, size, stride, padding, dilation = geometry
-    channels = data.draw(st.integers(1, 24), "channels")
+    channels = data.draw(st.integers(1, 24), label="channels")
     x = draw_tensor(data, shape, channels, device)
 
     def layer(kind, *sizes, **options):
         if "Conv" not in kind:
             return getattr(sp.nn, f"{kind}{len(shape)}d")(*sizes)
-        groups = data.draw(st.sampled_from([1, channels]), "groups")
+        groups = data.draw(st.sampled_from([1, channels]), label="groups")
         return getattr(sp.nn, f"{kind}{len(shape)}d")(channels, channels, *sizes, groups=groups, **options)
 
-    down = data.draw(st.sampled_from(["Conv", "MaxPool", "AvgPool"]), "down")
+    down = data.draw(st.sampled_from(["Conv", "MaxPool", "AvgPool"]), label="down")
     net = sp.nn.Sequential(
         layer("SubmanifoldConv", size, dilation), layer(down, size, stride, padding, dilation)
     )
@@ -169,6 +169,8 @@ def test_other_samples_change_nothing_even_with_nan(device, geometry, data):
 def test_shifting_by_whole_strides_changes_nothing(device, geometry, data):
     net, x = draw_net_and_input(data, geometry, device)
     strides = st.one_of(st.integers(-9, 9), st.integers(-(2**29), 2**29))
-    shift = x.coords.new_tensor([0, *(stride * data.draw(strides, "strides") for stride in geometry[2])])
+    shift = x.coords.new_tensor(
+        [0, *(stride * data.draw(strides, label="strides") for stride in geometry[2])]
+    )
     y = net(sp.SparseTensor(x.features, x.coords + shift))
     assert_same_tensor(sp.SparseTensor(y.features, y.coords - shift), net(x))
