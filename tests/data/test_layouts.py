@@ -159,8 +159,9 @@ def test_classes_take_labels_of_any_integer_type_and_no_other():
             Classes((1,), ("a",), (merged,))
 
 
-def test_a_new_file_is_found_though_its_folder_kept_its_time(tmp_path):
+def test_a_new_file_is_found_though_its_folder_kept_its_time(tmp_path, monkeypatch):
     before = tmp_path.stat()
+    monkeypatch.setattr("time.time_ns", lambda: before.st_mtime_ns + 10**9)
     assert child(tmp_path, "a.label") is None
     (tmp_path / "A.LABEL").touch()
     os.utime(tmp_path, ns=(before.st_atime_ns, before.st_mtime_ns))
