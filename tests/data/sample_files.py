@@ -82,6 +82,8 @@ AS_PEOPLE_SAVE_THEM = {
     "named_rows.csv": "\n".join(f'"a, b",{line}' for line in CSV.split()).encode(),
     "units.txt": ("//X (m) Y (m) Z (m) R G B scalar_Classification\n" + ROWS).encode(),
     "windows.PLY": b"\xef\xbb\xbf" + ply("ascii").replace(b"\n", b"\r\n\r\n"),
+    "old_mac.pcd": pcd("ascii").replace(b"\n", b"\r"),
+    "powershell.ply": ply("ascii").decode().encode("utf-16"),
     "windows.PCD": b"\xef\xbb\xbf" + pcd("ascii").replace(b"\n", b"\r\n\r\n"),
 }
 

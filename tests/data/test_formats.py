@@ -6,7 +6,7 @@ from pathlib import Path
 import laspy
 import numpy as np
 import pytest
-from sample_files import AS_PEOPLE_SAVE_THEM, COLORS, CSV, FILES, LABELS, POINTS, ROWS, pcd, ply, save
+from sample_files import AS_PEOPLE_SAVE_THEM, COLORS, CSV, FILES, LABELS, POINTS, ROWS, ply, save
 
 from sparsepool.data import read
 
@@ -63,7 +63,6 @@ def test_nuscenes_sweep_has_five_columns(tmp_path):
         ("a.obj", "v 1 2 3", "expected one of .ply"),
         ("a.txt", "", "it is empty"),
         ("a.txt", "Free to use.", "neither a header"),
-        ("a.pcd", pcd("ascii").replace(b"\n", b"\r"), "bare CR"),
         ("a.txt", ROWS, "7 columns without a header"),
         ("a.txt", "1 2\n3 4\n", "at least the 3 columns"),
         ("a.csv", "lat,lon,alt\n1,2,3\n", "neither a header with x, y and z"),

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from sparsepool.data import SCANNET20, SEMANTICKITTI, Classes, Cloud, find_scans, read, write_scannet
-from sparsepool.data.layouts import child, files_of, label_file, scan_name
+from sparsepool.data.folders import child
+from sparsepool.data.layouts import files_of, label_file, scan_name
 
 NAMES = ["scene0000_00", "scene0001_00"]
 COLORS = np.array([[255, 0, 51], [0, 102, 0], [1, 2, 3], [9, 9, 9]])

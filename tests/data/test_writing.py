@@ -2,15 +2,22 @@ import laspy
 import numpy as np
 import pytest
 
-from sparsepool.data import Cloud, read, write_scannet
+from sparsepool.data import Classes, Cloud, read, write_scannet
 from sparsepool.data.formats import ply
 from sparsepool.data.writing import atomically, check_writable, write_labels
 
 PALETTE = np.linspace(0, 1, 3 * 256).reshape(256, 3)
 
 
-def label(source, path, labels):
-    write_labels(path, source, read(source), np.array(labels), PALETTE)
+def classes_of(*ids):
+    return Classes(tuple(map(int, ids)), tuple(map(str, ids)))
+
+
+def label(source, path, labels, **options):
+    classes = classes_of(*dict.fromkeys(labels))
+    write_labels(
+        path, source, read(source), np.array(labels), classes, colors=PALETTE[list(classes.ids)], **options
+    )
     return path
 
 
@@ -47,7 +54,9 @@ def test_las_keeps_its_fields_and_coordinate_system(tmp_path, name, point_format
 def test_las_files_of_other_tools_can_be_relabelled(tmp_path, real_data):
     for source in (real_data / "formats/las").iterdir():
         labels = np.arange(len(read(source))) % 7
-        assert_only_classes_changed(source, label(source, tmp_path / source.name, labels), labels)
+        assert_only_classes_changed(
+            source, label(source, tmp_path / source.name.replace(".copc", ""), labels), labels
+        )
 
 
 def test_other_formats_become_las(tmp_path):
@@ -63,19 +72,19 @@ def test_every_row_of_the_input_gets_a_label(tmp_path):
     assert label(source, tmp_path / "a.txt", [39, 5]).read_text() == "39\n0\n5\n"
     assert np.fromfile(label(source, tmp_path / "a.label", [39, 5]), "<u4").tolist() == [39, 0, 5]
     assert np.load(label(source, tmp_path / "a.npy", [39, 5])).tolist() == [39, 0, 5]
-    assert ply.read(label(source, tmp_path / "a.ply", [39, 5]))["label"].tolist() == [39, 0, 5]
+    assert ply.read(label(source, tmp_path / "a.ply", [39, 5])).columns["label"].tolist() == [39, 0, 5]
     cloud = read(tmp_path / "a.ply")
     assert cloud.points.tolist() == [[1, 2, 3], [4, 5, 6]]
-    assert cloud.colors == pytest.approx(PALETTE[[39, 5]], abs=1 / 255)
+    assert cloud.colors is None  # They show the classes.
 
 
 def test_outputs_that_cannot_be_written_are_refused_early(tmp_path):
     with pytest.raises(ValueError, match="classes up to 31, not 40"):
-        check_writable(tmp_path / "out.las", survey(tmp_path / "in.las", 1), [2, 40])
+        check_writable(tmp_path / "out.las", survey(tmp_path / "in.las", 1), classes_of(2, 40))
     with pytest.raises(ValueError, match="no benchmark file"):
-        check_writable(tmp_path / "out.txt", tmp_path / "scene0000_00_vert.npy", [1])
+        check_writable(tmp_path / "out.txt", tmp_path / "scene0000_00_vert.npy", classes_of(1))
     with pytest.raises(ValueError, match="must end in"):
-        check_writable(tmp_path / "out.obj", tmp_path / "in.las", [1])
+        check_writable(tmp_path / "out.obj", tmp_path / "in.las", classes_of(1))
 
 
 def test_failed_write_leaves_the_old_file(tmp_path):

@@ -1,4 +1,4 @@
-"""Bare arrays: KITTI's and nuScenes' sweeps, SemanticKITTI's labels, and NumPy's files."""
+"""NumPy's files, and arrays with no header at all."""
 
 from __future__ import annotations
 
@@ -7,41 +7,45 @@ from tokenize import TokenError
 
 import numpy as np
 
-from .columns import RGB, XYZ, Columns, name_by_content
+from .columns import Table
+from .headerless import LABEL_LAST, name_by_content
 
 
-def read_sweep(path: Path) -> Columns:
-    names = [*XYZ, "intensity"]
-    if path.name.lower().endswith(".pcd.bin"):
-        names.append("ring")
-    return dict(zip(names, _read_raw(path, "<f4", len(names)).T, strict=True))
-
-
-def read_sweep_labels(path: Path) -> np.ndarray:
-    return _read_raw(path, "<u4", 1)[:, 0] & 0xFFFF  # the high half numbers the instance
-
-
-def read_npy(path: Path) -> Columns:
+def read_npy(path: Path) -> Table:
     array = load(path)
     if array.dtype.names and array.ndim == 1:
-        return {name: array[name] for name in array.dtype.names if array.dtype[name].base.kind in "biuf"}
+        numeric = [name for name in array.dtype.names if array.dtype[name].base.kind in "biuf"]
+        return Table({name: array[name] for name in numeric})
     if array.ndim != 2 or array.dtype.kind not in "iuf":
         raise ValueError(f"expected numbers of shape [points, columns], found {array.dtype} {array.shape}")
-    return name_by_content(array, seven=(*RGB, "label"))
+    return Table(name_by_content(array, seven=LABEL_LAST))
+
+
+def holds_labels(path: Path) -> bool:
+    """Whether a NumPy file is a plain list of integers."""
+    try:
+        array = _mapped(path)
+    except ValueError:
+        return False
+    return array.ndim == 1 and array.dtype.kind in "iu"
 
 
 def load(path: Path) -> np.ndarray:
+    return np.array(_mapped(path))
+
+
+def load_raw(path: Path, dtype: str) -> np.ndarray:
+    size, item = path.stat().st_size, np.dtype(dtype).itemsize
+    if size % item:
+        raise ValueError(
+            f"{path.name} is truncated, or of another kind: {size:,} bytes are no multiple of {item}"
+        )
+    return np.fromfile(path, dtype)
+
+
+def _mapped(path: Path) -> np.ndarray:
     try:
         # Mapping checks the header's promise against the file's size before anything is allocated.
-        return np.array(np.lib.format.open_memmap(path, mode="r"))
+        return np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError, OverflowError, SyntaxError, TypeError, TokenError) as error:
         raise ValueError(f"{path.name} is truncated, or no plain NumPy array ({error})") from None
-
-
-def _read_raw(path: Path, dtype: str, width: int) -> np.ndarray:
-    size, row = path.stat().st_size, np.dtype(dtype).itemsize * width
-    if size % row:
-        raise ValueError(
-            f"{path.name} is truncated, or of another kind: {size:,} bytes are no multiple of {row}"
-        )
-    return np.fromfile(path, dtype).reshape(-1, width)

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
 from . import records
-from .columns import Columns
+from .columns import Table
 
 _KEYS = ("version", "fields", "size", "type", "count", "width", "height", "viewpoint", "points", "data")
 _TYPES = ("f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
+_BINARY_HEADER = re.compile(rb"(?is).*?\n[ \t]*data[ \t]+binary\w*[ \t\r]*\n")
 _BEST_LZF_RATIO = 88  # three bytes repeat at most 264
 
 
-def read(path: Path) -> Columns:
-    with path.open("rb") as file:
-        header = _read_header(file)
-        body = file.read()
+def read(path: Path) -> Table:
+    lines, body = records.split_header(path.read_bytes(), _BINARY_HEADER, "data")
+    header = _parse_header(lines)
     dtype = _row_type(header)
     if "points" in header:
         size = records.count(header["points"][0])
@@ -28,12 +28,15 @@ def read(path: Path) -> Columns:
         raise ValueError("it holds no points")
 
     encoding = header["data"][0]
-    if encoding == "ascii":
-        lines = records.text_lines(body)
-        records.require(size, len(lines), "rows")
-        if len(lines) > size:
-            raise ValueError(f"the header promises {size:,} rows, but there are {len(lines):,}")
-        rows = records.text_rows(lines, dtype)
+    if isinstance(body, list):
+        if encoding != "ascii":
+            raise ValueError(
+                f"expected DATA ascii, or binary data after a header in ASCII, found {encoding!r}"
+            )
+        records.require(size, len(body), "rows")
+        if len(body) > size:
+            raise ValueError(f"the header promises {size:,} rows, but there are {len(body):,}")
+        rows = records.text_rows(body, dtype)
     elif encoding == "binary":
         rows = records.binary_rows(body, dtype, size)
     elif encoding == "binary_compressed":
@@ -46,17 +49,17 @@ def read(path: Path) -> Columns:
         if name in columns and columns[name].ndim == 1 and columns[name].itemsize == 4:
             blue, green, red, _ = columns.pop(name).copy().view(np.uint8).reshape(-1, 4).T
             columns.update(red=red, green=green, blue=blue)
-    return columns
+    return Table(columns)
 
 
-def _read_header(file: BinaryIO) -> dict[str, list[str]]:
+def _parse_header(lines: list[str]) -> dict[str, list[str]]:
     header = {}
-    for words in records.header_lines(file):
-        key, *values = (word.lower() for word in words)
+    for line in lines:
+        key, *values = line.lower().split()
         if key.startswith("#"):
             continue
         if key not in _KEYS or not values:
-            raise ValueError(f"expected a line of a PCD header, found {' '.join(words)[:60]!r}")
+            raise ValueError(f"expected a line of a PCD header, found {line[:60]!r}")
         header[key] = values
         if key == "data":
             return header

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import BinaryIO
+import re
+from itertools import chain
 
 import numpy as np
 
+from .decoding import decode, lines_of
 from .text import parse_numbers
 
-_LONGEST_LINE = 1 << 16
+_HEADER_BYTES = 1 << 16
 
 
-def header_lines(file: BinaryIO) -> Iterator[list[str]]:
-    """The words of each line that has any. The file's position stays at the end of the last line given."""
-    while line := file.readline(_LONGEST_LINE):
-        if b"\r" in line.strip():
-            raise ValueError("its header's lines end in a bare CR. Save it with LF or CRLF")
-        if words := line.decode("utf-8-sig", errors="replace").split():
-            yield words
+def split_header(content: bytes, binary: re.Pattern[bytes], last: str) -> tuple[list[str], bytes | list[str]]:
+    """The header's lines, of which the last starts with the word `last`, and the bytes or the lines after it.
 
-
-def text_lines(body: bytes) -> list[str]:
-    return [line for line in body.decode("latin-1").splitlines() if line.strip()]
+    `binary` matches the whole header of a file that goes on in binary. Empty lines are left out.
+    """
+    found = binary.match(content[:_HEADER_BYTES])
+    lines = list(filter(None, map(str.strip, lines_of(decode(found[0] if found else content)))))
+    if found:
+        return lines, content[found.end() :]
+    end = next((index for index, line in enumerate(lines, 1) if line.split()[0].lower() == last), len(lines))
+    return lines[:end], lines[end:]
 
 
 def count(word: str) -> int:
@@ -42,8 +43,6 @@ def binary_rows(body: bytes, dtype: np.dtype, rows: int, start: int = 0) -> np.n
 
 
 def text_rows(lines: list[str], dtype: np.dtype) -> np.ndarray:
-    if not lines:
-        return np.empty(0, dtype)
     table = parse_numbers(enumerate(lines, 1), "data row")
     names = dtype.names or ()
     widths = [int(np.prod(dtype[name].shape)) for name in names]
@@ -51,8 +50,21 @@ def text_rows(lines: list[str], dtype: np.dtype) -> np.ndarray:
         raise ValueError(f"the header promises {sum(widths)} values a row, but there are {table.shape[1]}")
     rows = np.empty(len(table), dtype)
     for name, values in zip(names, np.hsplit(table, np.cumsum(widths)[:-1]), strict=True):
-        values = values.reshape(rows[name].shape)
-        rows[name] = values
-        if rows[name].dtype.kind != "f" and (rows[name] != values).any():
-            raise ValueError(f"{values[rows[name] != values][0]} does not fit its type, {rows[name].dtype}")
+        rows[name] = converted(values, dtype[name].base).reshape(rows[name].shape)
     return rows
+
+
+def ragged_rows(lines: list[str], unit: str) -> tuple[np.ndarray, np.ndarray]:
+    """All numbers of lines that differ in length, and how many each line has."""
+    widths = np.array([len(line.split()) for line in lines])
+    if (widths == widths[0]).all():
+        return parse_numbers(enumerate(lines, 1), unit).ravel(), widths
+    words = ([(number, word) for word in line.split()] for number, line in enumerate(lines, 1))
+    return parse_numbers(chain.from_iterable(words), unit).ravel(), widths
+
+
+def converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    result = values.astype(dtype)
+    if dtype.kind != "f" and (result != values).any():
+        raise ValueError(f"{values[result != values][0]} does not fit its type, {dtype}")
+    return result
