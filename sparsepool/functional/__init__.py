@@ -6,6 +6,7 @@ from sparsepool.functional.conv import conv, conv_transpose, inverse_conv, subma
 from sparsepool.functional.focal_loss import sigmoid_focal_loss, softmax_focal_loss
 from sparsepool.functional.interpolation import interpolate
 from sparsepool.functional.local_response_norm import local_response_norm
+from sparsepool.functional.lovasz_softmax_loss import lovasz_softmax_loss
 from sparsepool.functional.pooling import avg_pool, max_pool, sum_pool, unpool
 from sparsepool.functional.psa_mask import psa_mask
 from sparsepool.functional.selection import prune, union
@@ -20,6 +21,7 @@ __all__ = [
     "interpolate",
     "inverse_conv",
     "local_response_norm",
+    "lovasz_softmax_loss",
     "max_pool",
     "prune",
     "psa_mask",
