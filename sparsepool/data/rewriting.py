@@ -23,7 +23,7 @@ from .reading import read_table
 _CONFIDENCE = "confidence"  # An earlier model's says nothing of the new classes.
 
 
-def to_ply(source: Path, file: BinaryIO, new: Columns, paint: np.ndarray | None) -> None:
+def to_ply(source: Path, file: BinaryIO, new: Columns, paint: Columns | None) -> None:
     """`paint` is a colour for each point, for a scan that has none."""
     if ends_with(source, ".ply") and not ends_with(source, layouts.LABELLED_MESH):
         result = ply.load(source)
@@ -42,7 +42,7 @@ def to_ply(source: Path, file: BinaryIO, new: Columns, paint: np.ndarray | None)
         properties = {f"source_{name}" if is_label(name) else name: v for name, v in properties.items()}
     if paint is not None and not has_colors(standard_columns(plain)):
         properties = {name: values for name, values in properties.items() if name.lower() not in RGB}
-        new = color_bytes(paint) | new
+        new = paint | new
     vertices.properties = {**properties, **new}
     result.predicted = _all_predicted(earlier, dropped, new)
     ply.write(file, result)

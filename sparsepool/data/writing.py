@@ -16,6 +16,7 @@ from .classes import Classes
 from .cloud import Cloud
 from .folders import child, ends_with
 from .formats import las, ply
+from .formats.columns import Columns
 from .formats.names import is_known, standard_names
 from .predictions import CLASSES, predicted_fields
 from .reading import field_names, named_in_errors
@@ -103,8 +104,9 @@ def write_labels(
                 **extra,
             }
             if suffix == ".ply":
-                paint = None if colors is None else np.vstack([colors, [0.5] * 3])[classes.index(labels)]
-                rewriting.to_ply(source, file, new, paint)
+                rewriting.to_ply(
+                    source, file, new, None if colors is None else _paint(labels, classes, colors)
+                )
             else:
                 rewriting.to_las(source, file, new, compress=suffix == ".laz")
                 _copy_waveforms(source, path)
@@ -162,6 +164,12 @@ def _copy_waveforms(source: Path, path: Path) -> None:
         if copy.resolve() != waveforms.resolve():
             with atomically(copy) as partial, waveforms.open("rb") as old, partial.open("wb") as new:
                 shutil.copyfileobj(old, new)
+
+
+def _paint(labels: np.ndarray, classes: Classes, colors: np.ndarray) -> Columns:
+    """Each point's red, green and blue. A point in no class is grey."""
+    places = classes.index(labels)
+    return {name: row[places] for name, row in rewriting.color_bytes(np.vstack([colors, [0.5] * 3])).items()}
 
 
 def _spread(values: np.ndarray, finite: np.ndarray, fill: float) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Whatever the bytes, `read` gives a sound cloud or a ValueError that names the file."""
+"""Whatever the bytes, `read` gives a sound cloud that can be written, or a ValueError that names the file."""
 
 import itertools
 import os
@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sample_files import AS_PEOPLE_SAVE_THEM, FILES, POINTS, ROWS, save
+from las_files import descriptor, extra_bytes, geo_keys, las_bytes
+from sample_files import AS_PEOPLE_SAVE_THEM, COLORS, FILES, POINTS, ROWS, label, save, with_views
 
 from sparsepool.data import find_scans, read
 
@@ -16,6 +17,16 @@ SEEDS = {
     **FILES,
     **{name: AS_PEOPLE_SAVE_THEM[name] for name in ("german.csv", "wide.txt", "units.txt", "named_rows.csv")},
     "counted.pts": f"3\n{ROWS}",
+    "lists.ply": with_views("binary_little_endian", (2, 0, 3)),
+    "text_lists.ply": with_views("ascii", (2, 0, 3)),
+    "fields.las": las_bytes(
+        4,
+        9,
+        3,
+        vlrs=[geo_keys({3072: 2263}), extra_bytes(descriptor(b"a", 1, no_data=1))],
+        extra=COLORS,
+        waves=b"1",
+    ),
     "sweep.bin": np.ones((3, 4), "<f4").tobytes(),
     "records.npy": lambda path: np.save(path, np.rec.fromarrays(POINTS.T, names="x,y,z")),
 }
@@ -70,6 +81,13 @@ def test_damaged_file_gives_a_cloud_or_a_value_error(tmp_path, name):
         assert cloud.colors is None or ((cloud.colors >= 0) & (cloud.colors <= 1)).all()
         for column in (cloud.colors, cloud.labels, cloud.intensity, cloud.normals, *cloud.fields.values()):
             assert column is None or len(column) == len(cloud)
+        for out in "out.ply", "out.laz":
+            try:
+                path = label(tmp_path / name, tmp_path / out, [1] * len(cloud))
+            except ValueError as error:
+                assert name in str(error) and "\n" not in str(error)
+            else:
+                assert read(path).labels.tolist() == [1] * len(cloud)
 
     check()
 

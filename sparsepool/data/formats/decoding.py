@@ -5,14 +5,15 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator
 
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]  # Other code pages have the same digits.
 _BLOCK = 1 << 20
 
 
 def decode(content: bytes) -> str:
     from charset_normalizer import from_bytes
 
-    # By default the library rejects what looks unlike prose, and then may take numbers for UTF-16.
-    return str(from_bytes(content, threshold=float("inf")).best())
+    # The library judges by prose. Left to itself it rejects some tables, or takes their digits for Chinese.
+    return str(from_bytes(content, threshold=float("inf"), cp_isolation=_ENCODINGS).best())
 
 
 def lines_of(text: str) -> Iterator[str]:

@@ -59,7 +59,7 @@ def _read_scan(file: Any, scan: Any, file_size: int) -> Columns:
         result.update(zip(NORMAL, rotation @ np.stack([columns.pop(name) for name in _NORMALS]), strict=True))
     if columns.keys() >= set(_COLORS):
         for ours, name in zip(RGB, _COLORS, strict=True):
-            top = _number(scan, f"colorLimits/{name}Maximum", 0)
+            top = _number(scan, f"colorLimits/{name}Maximum") or _largest_integer(scan["points"], name)
             result[ours] = columns.pop(name) / (top or 1)
     return result | {name.rpartition(":")[2]: values for name, values in columns.items()}
 
@@ -88,15 +88,25 @@ def _read_fields(file: Any, points: Any, file_size: int) -> Columns:
 
 def _pose(scan: Any) -> tuple[np.ndarray, np.ndarray]:
     """The rotation matrix and the translation."""
-    quaternion = np.array([_number(scan, f"pose/rotation/{part}", 0) for part in "wxyz"])
+    quaternion = np.array([_number(scan, f"pose/rotation/{part}") for part in "wxyz"])
     w, *axis = quaternion / (np.linalg.norm(quaternion) or 1)
     cross = np.cross(np.eye(3), axis)
-    translation = np.array([_number(scan, f"pose/translation/{part}", 0) for part in XYZ])
+    translation = np.array([_number(scan, f"pose/translation/{part}") for part in XYZ])
     return np.eye(3) + 2 * w * cross + 2 * cross @ cross, translation
 
 
-def _number(scan: Any, path: str, default: float) -> float:
+def _largest_integer(points: Any, field: str) -> int:
+    """The most that a field's type allows, or 0 if it is no integer of up to 16 bits."""
+    from pye57 import libe57
+
+    node = libe57.StructureNode(points.prototype()).get(field)
+    top = libe57.IntegerNode(node).maximum() if node.type() == libe57.NodeType.E57_INTEGER else 0
+    return top if top <= 65535 else 0
+
+
+def _number(scan: Any, path: str) -> float:
+    """0 if it is absent."""
     if not scan.isDefined(path):
-        return default
+        return 0
     node = scan[path]
     return float(node.scaledValue() if hasattr(node, "scaledValue") else node.value())

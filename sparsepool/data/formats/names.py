@@ -14,7 +14,7 @@ _SPELLINGS = {
     "x": ("x", "easting"),
     "y": ("y", "northing"),
     "z": ("z", "elevation", "height"),
-    **{color: (color, color[0], f"diffuse{color}") for color in RGB},
+    **{color: (color, color[0], f"diffuse{color}", f"{color[0]}f") for color in RGB},
     **{f"n{axis}": (f"n{axis}", f"normal{axis}") for axis in XYZ},
     "intensity": ("intensity", "reflectance", "remission", "i"),
     "return_number": ("returnnumber",),

@@ -19,7 +19,8 @@ def split_header(content: bytes, binary: re.Pattern[bytes], last: str) -> tuple[
     `binary` matches the whole header of a file that goes on in binary. Empty lines are left out.
     """
     found = binary.match(content[:_HEADER_BYTES])
-    lines = list(filter(None, map(str.strip, lines_of(decode(found[0] if found else content)))))
+    stripped = (line.strip(" \t\n\0") for line in lines_of(decode(found[0] if found else content)))
+    lines = [line for line in stripped if line and not line.isspace()]
     if found:
         return lines, content[found.end() :]
     end = next((index for index, line in enumerate(lines, 1) if line.split()[0].lower() == last), len(lines))

@@ -28,7 +28,10 @@ def read(path: Path, usual_width: int) -> Table:
     table = values.reshape(-1, width)
     if width == 5 and path.name.lower().endswith(".pcd.bin"):
         return Table(named(table, ("intensity", "ring")))
-    return Table(named(table, name_triples(table[:, 3:]) or ("intensity",)[: width - 3]))
+    is_padded = width > 4 and not table[:, 4:6].any()  # An intensity and zeros would pass for shades of red.
+    return Table(
+        named(table, (() if is_padded else name_triples(table[:, 3:])) or ("intensity",)[: width - 3])
+    )
 
 
 def holds_integers(path: Path) -> bool:
@@ -52,7 +55,11 @@ def _find_width(values: np.ndarray, usual: int) -> int:
     Each column has its own distribution, and a wrong width mixes them. So the true width and its multiples
     give the greatest chi-squared between a value's column and its quantile.
     """
-    places = np.flatnonzero(np.isfinite(values) & (values != 0))  # Missing returns say nothing.
+    is_used = np.isfinite(values)
+    # A sensor's missing returns are rows of 0, and may come at regular steps.
+    is_zero = (values == 0)[: len(values) // usual * usual].reshape(-1, usual)
+    is_used[: is_zero.size] &= ~np.logical_and.reduce(list(is_zero.T)).repeat(usual)
+    places = np.flatnonzero(is_used)
     blocks = np.array_split(places, 4)
     places = np.concatenate([block[: _SAMPLE // 4] for block in blocks])
     if not len(places):

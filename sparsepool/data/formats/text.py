@@ -20,6 +20,7 @@ from .names import XYZ, is_known, standard_names
 _DELIMITERS = (";", "\t", "|", ",", None)  # None is any run of white space
 _HEAD = 1 << 16  # characters in which the table must start
 _BLANK = ' \t\r\n,;|"\x1a'
+_POINT = re.compile(r"\s*(-?\d+(\.\d+)?[\s,;]+){3}")  # before any text, as in a surveyor's list
 _DEGREE = 0.0  # which is no length
 _METRES = {
     spelling: size
@@ -30,6 +31,7 @@ _METRES = {
         1000.0: "km",
         0.0254: "in inch inches",
         0.3048: "ft foot feet ift",
+        0.9144: "yd",
         1200 / 3937: "usft ftus sft ussurveyfoot ussurveyfeet",
         _DEGREE: "° deg degree degrees",
     }.items()
@@ -99,7 +101,7 @@ def read_numbers(path: Path) -> np.ndarray:
 
 def holds_table(path: Path) -> bool:
     """Whether a text file is meant as a table, unlike a licence or a list of names."""
-    return any(_header(line) or _row_of_numbers(line) for line in head(path))
+    return any(_header(line) or _row_of_numbers(line) or _POINT.match(line) for line in head(path))
 
 
 def head(path: Path) -> list[str]:
@@ -179,13 +181,17 @@ def _named_layout(lines: list[str], index: int, delimiter: str | None, names: li
     cells = _split(re.sub(r"\s+(?=[(\[])", "", lines[index].lstrip("#/% ")), delimiter)
     units = [_unit("".join(re.findall(r"[(\[].*[)\]]", cell))) for cell in cells]
     below = next((at for at in range(index + 1, len(lines)) if lines[at].strip(_BLANK)), index)
-    row = [_unit(cell) for cell in _split(lines[below].lstrip("#/% "), delimiter)]
+    row = _split(lines[below].lstrip("#/% "), delimiter)
     axes = [names.index(axis) for axis in XYZ]
-    if all(axis < len(row) and row[axis] is not None for axis in axes):
-        index, units = below, row
+    if all(axis < len(row) and _is_unit(row[axis]) for axis in axes) and not any(map(_is_number, row)):
+        index, units = below, [_unit(cell) for cell in row]
     return _Layout(
         index + 1, delimiter, len(names), names, tuple(dict(enumerate(units)).get(a) for a in axes)
     )
+
+
+def _is_unit(cell: str) -> bool:
+    return _unit(cell) is not None or bool(re.fullmatch(r"-|[(\[].*[)\]]", cell))
 
 
 def _unit(cell: str) -> float | None:

@@ -23,10 +23,10 @@ class Field(NamedTuple):
     span: slice  # of a row's bytes
     descriptor: bytes
 
-    def values(self, rows: np.ndarray) -> np.ndarray:
-        """`[N]` or `[N, width]`, scaled, and with NaN for the value that means "no data"."""
+    def values(self, spans: np.ndarray) -> np.ndarray:
+        """From its bytes of each row: `[N]` or `[N, width]`, scaled, and NaN where there is "no data"."""
         kind, options, _, no_data, scale, offset = _DESCRIPTOR.unpack(self.descriptor)
-        values = raw = rows[:, self.span].copy().view(_layout(kind, options)[0])
+        values = raw = spans.view(_layout(kind, options)[0])
         if kind:
             width = raw.shape[1]
             if options & _SCALE:

@@ -48,7 +48,7 @@ def read_rows(las: Container) -> Iterator[np.ndarray]:
         with _damage_reported():
             fill, batch_bytes = _decompressor(las)
     else:
-        require(start + las.points * size, min([las.size, *(found.start for found in las.evlrs)]), "bytes")
+        _check_count(las, start + las.points * size)
         las.file.seek(start)
         fill, batch_bytes = las.file.readinto, _BATCH_BYTES  # type: ignore[attr-defined]
     # A compressed file's size does not bound its points, so memory is taken only as they arrive.
@@ -114,6 +114,17 @@ def _damage_reported() -> Iterator[None]:
         if not (is_panic or isinstance(error, lazrs.LazrsError)):
             raise
         raise ValueError(f"its compressed points are truncated or damaged ({error})") from None
+
+
+def _check_count(las: Container, end: int) -> None:
+    """A writer that was stopped leaves a count that is too low, and a copy would lose the other points."""
+    tail = min((record.start for record in [*las.evlrs, las.waveforms] if record), default=las.size)
+    require(end, tail, "bytes")
+    more, odd = divmod(tail - end, size := las.header.get("point_size"))
+    if more and not odd and any(las.bytes_at(end, end + size)):
+        raise ValueError(
+            f"its header counts {las.points:,} points, but it holds {las.points + more:,}. Repair the header"
+        )
 
 
 def _decompressor(las: Container) -> tuple[Any, int]:

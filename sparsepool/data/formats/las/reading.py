@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from ..columns import Table
+from ..columns import Columns, Table
 from ..decoding import decode
 from ..names import XYZ, is_label, standard_names
 from . import extra
@@ -24,19 +23,20 @@ def read(path: Path, wanted: Callable[[str], bool] = lambda name: True) -> Table
     """The fields whose standard names are `wanted`."""
     with path.open("rb") as file:
         las = parse(file)
-        if not las.points:
-            raise ValueError("it holds no points")
         units, degrees = read_units(las)
         standard = list(filter(wanted, _standard_names(las)))
         extras = {name: field for name, field in extra_fields(las).items() if wanted(*standard_names([name]))}
-        parts = defaultdict(list)
+        columns: Columns = {}
         for rows in read_rows(las):
             points = standard_fields(las, rows)
             for name in standard:
-                parts[name].append(np.array(points[name.upper() if name in XYZ else name]))
+                _append(columns, name, np.asarray(points[name.upper() if name in XYZ else name]))
             for name, field in extras.items():
-                parts[name].append(field.values(rows))
-    columns = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
+                _append(columns, name, rows[:, field.span])
+    if not columns:
+        raise ValueError("it holds no points")
+    for name, field in extras.items():
+        columns[name] = field.values(columns[name])
     for axis in XYZ:
         columns[axis] = columns[axis] * las.header.get(f"{axis}_scale")
         columns[axis] += las.header.get(f"{axis}_offset")
@@ -77,3 +77,10 @@ def extra_fields(las: Container) -> dict[str, extra.Field]:
 
 def _standard_names(las: Container) -> list[str]:
     return [name.lower() for name in point_format(las).standard_dimension_names]
+
+
+def _append(columns: Columns, name: str, values: np.ndarray) -> None:
+    """Grow a column in place. Batches joined at the end would leave their memory with the process."""
+    column = columns.setdefault(name, np.empty(0, values.dtype))
+    column.resize((len(column) + len(values), *values.shape[1:]), refcheck=False)
+    column[-len(values) :] = values

@@ -28,6 +28,7 @@ from .points import point_format, read_rows, standard_fields, write_rows
 from .reading import extra_fields
 
 _BLOCK_BYTES = 1 << 24
+_RETURNS = ("return_number", "number_of_returns")
 
 
 def copy(
@@ -95,7 +96,8 @@ def create(cloud: Cloud) -> tuple[BinaryIO, Columns]:
     data.x, data.y, data.z = cloud.points.T
     data.return_number = data.number_of_returns = np.ones(len(cloud), np.uint8)
 
-    columns = dict(cloud.fields)
+    # Returns that are all 0 would be invalid.
+    columns = {name: values for name, values in cloud.fields.items() if name not in _RETURNS or values.any()}
     if cloud.colors is not None:
         columns.update(zip(RGB, np.round(cloud.colors.T * 65535), strict=True))
     if cloud.normals is not None:

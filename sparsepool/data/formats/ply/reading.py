@@ -31,7 +31,7 @@ def read(path: Path, *, normals: bool = True) -> Table:
     standard = dict(zip(standard_names(columns), columns, strict=True))
     stored = [standard[name] for name in NORMAL if name in standard]
     if normals and set(XYZ) <= set(standard) and not any(columns[name].any() for name in stored):
-        points = np.stack([columns[standard[axis]] for axis in XYZ], dtype=np.float64)
+        points = np.stack([columns[standard[axis]] for axis in XYZ]).astype(np.float64)
         if (faces := _faces(ply)) and (found := vertex_normals(points, *faces)) is not None:
             columns = {name: column for name, column in columns.items() if name not in stored}
             columns.update(zip(NORMAL, found, strict=True))
