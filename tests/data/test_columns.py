@@ -127,7 +127,7 @@ def test_0_1_2_above_whole_numbers_is_ambiguous(tmp_path):
 @pytest.mark.parametrize("gap", ["", " ", '""', "NA", "nan"])
 @pytest.mark.parametrize("delimiter", ",;\t")
 def test_an_empty_cell_is_a_missing_value(tmp_path, delimiter, gap):
-    rows = ["label x y z class intensity", "_ 1 2 3 2.0 _", "_ 4 5 6 _ 7", "_ _ _ _ 3 8"]
+    rows = ["label x y z class intensity", "_ 1 2 3 2.0 _", "_ 4 5 6 _ 7", "_ _ _ _ 3 _"]
     content = "\n".join(delimiter.join(row.split()).replace("_", gap) for row in rows)
     cloud = read(save(tmp_path, "a.csv", content))
     assert (cloud.labels.tolist(), cloud.finite.tolist()) == ([2, -1], [True, True, False])

@@ -129,6 +129,7 @@ ESRI = pyproj.CRS(26910).to_wkt("WKT1_ESRI")[:-1] + ',VERTCS["NAVD88",VDATUM["NA
         ([geo_keys({1024: 1, 2048: 4269, 3072: 32767, 3076: 9002})], (FOOT, FOOT)),
         ([geo_keys({1024: 1, 2048: 4269, 3072: 32767})], None),
         ([geo_keys({1024: 2, 2048: 4326, 3076: 9001})], "degrees"),
+        ([geo_keys({4099: 9002})], (1, FOOT)),
         ([geo_keys({2048: 4326})], "degrees"),
     ],
     ids=lambda value: "" if isinstance(value, list) else str(value),

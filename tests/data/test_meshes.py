@@ -1,6 +1,5 @@
 """PLY's lists, and the normals that faces give."""
 
-
 import numpy as np
 import pytest
 from sample_files import axes, label, ply_of, save, with_views

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 
 
@@ -15,11 +17,14 @@ def vertex_normals(points: np.ndarray, sizes: np.ndarray, corners: np.ndarray) -
     if not len(corners) or corners.min() < 0 or corners.max() >= count:
         return None
     normals, starts = np.zeros((3, count)), np.cumsum(sizes) - sizes
-    for size in np.unique(sizes[sizes > 2]):
-        faces = corners[starts[sizes == size] + np.arange(size)[:, None]]  # [size, faces]
-        spokes = points.take(faces[1:], axis=1) - points.take(faces[:1], axis=1)
-        areas = np.nan_to_num(np.cross(spokes[:, :-1], spokes[:, 1:], axis=0).sum(axis=1), posinf=0, neginf=0)
+    for size in np.flatnonzero(np.bincount(sizes)[3:]) + 3:
+        first = starts[sizes == size]
+        faces = [corners.take(first + index) for index in range(size)]  # each corner of all faces
+        hub = points.take(faces[0], axis=1)
+        spokes = [points.take(corner, axis=1) - hub for corner in faces[1:]]
         for axis in range(3):
-            normals[axis] += np.bincount(faces.ravel(), np.tile(areas[axis], size), count)
+            area = sum(a[axis - 2] * b[axis - 1] - a[axis - 1] * b[axis - 2] for a, b in pairwise(spokes))
+            for corner in faces:
+                normals[axis] += np.bincount(corner, np.where(np.isfinite(area), area, 0), count)
     lengths = np.linalg.norm(normals, axis=0)
     return (normals / np.where(lengths > 0, lengths, 1)).astype(np.float32)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import csv
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,43 +14,16 @@ from ..cloud import Units
 from .columns import Table, are_whole
 from .decoding import decode, lines_of
 from .headerless import name_by_content
-from .names import XYZ, is_known, standard_names
+from .names import XYZ, is_known
+from .text_layout import BLANK, DEGREE, Layout, find_layout, is_number, is_of_table, split
 
-_DELIMITERS = (";", "\t", "|", ",", None)  # None is any run of white space
 _HEAD = 1 << 16  # characters in which the table must start
-_BLANK = ' \t\r\n,;|"\x1a'
-_POINT = re.compile(r"\s*(-?\d+(\.\d+)?[\s,;]+){3}")  # before any text, as in a surveyor's list
-_DEGREE = 0.0  # which is no length
-_METRES = {
-    spelling: size
-    for size, spellings in {
-        1.0: "m metre metres meter meters",
-        0.01: "cm centimetre centimetres centimeter centimeters",
-        0.001: "mm millimetre millimetres millimeter millimeters",
-        1000.0: "km",
-        0.0254: "in inch inches",
-        0.3048: "ft foot feet ift",
-        0.9144: "yd",
-        1200 / 3937: "usft ftus sft ussurveyfoot ussurveyfeet",
-        _DEGREE: "° deg degree degrees",
-    }.items()
-    for spelling in spellings.split()
-}
-
-
-class _Layout(NamedTuple):
-    start: int  # lines above the first row
-    delimiter: str | None
-    width: int
-    names: list[str] | None = None
-    units: tuple[float | None, ...] = (None, None, None)  # of x, y and z, in metres
-    numbered: int | None = None  # the first column that pandas's header 0,1,2,... has a number for
 
 
 def read(path: Path, *, seven: tuple[str, ...] | None = None) -> Table:
     """`seven` is the custom for what follows x, y and z in seven columns that have no header."""
     content = decode(path.read_bytes())
-    layout = _find_layout([line.rstrip("\n") for line in lines_of(content[:_HEAD])])
+    layout = find_layout([line.rstrip("\n") for line in lines_of(content[:_HEAD])])
     if layout is None:
         raise ValueError("found neither a header with x, y and z nor a row of numbers")
     # Columns that we have no use for may hold anything, such as a name.
@@ -59,7 +31,7 @@ def read(path: Path, *, seven: tuple[str, ...] | None = None) -> Table:
     counts: list[int] = []
     rows = _rows(content, layout, counts)
     first = list(islice(rows, 1))
-    if first and layout.names and (width := len(_split(first[0][1], layout.delimiter))) != layout.width:
+    if first and layout.names and (width := len(split(first[0][1], layout.delimiter))) != layout.width:
         raise ValueError(
             f"the header on line {layout.start} names {layout.width} columns, but the rows have {width}"
         )
@@ -87,7 +59,7 @@ def read(path: Path, *, seven: tuple[str, ...] | None = None) -> Table:
     x, y, z = layout.units
     if None not in (x, y) and x != y:
         raise ValueError("its header names different units for x and y")
-    result.degrees = _DEGREE in (x, y)
+    result.degrees = DEGREE in (x, y)
     if horizontal := x or y:
         result.units = Units(horizontal, z or horizontal)
     return result
@@ -96,12 +68,12 @@ def read(path: Path, *, seven: tuple[str, ...] | None = None) -> Table:
 def read_numbers(path: Path) -> np.ndarray:
     """Rows of numbers and nothing else."""
     lines = enumerate(lines_of(decode(path.read_bytes())), 1)
-    return parse_numbers(((number, line) for number, line in lines if line.strip(_BLANK)), "line")
+    return parse_numbers(((number, line) for number, line in lines if line.strip(BLANK)), "line")
 
 
 def holds_table(path: Path) -> bool:
     """Whether a text file is meant as a table, unlike a licence or a list of names."""
-    return any(_header(line) or _row_of_numbers(line) or _POINT.match(line) for line in head(path))
+    return any(map(is_of_table, head(path)))
 
 
 def head(path: Path) -> list[str]:
@@ -139,7 +111,8 @@ def parse_numbers(
             raise EOFError
 
     try:
-        return np.loadtxt(track(), comments=None, ndmin=2, **options)
+        # Without `encoding`, NumPy 1 hands bytes to the converters.
+        return np.loadtxt(track(), comments=None, ndmin=2, encoding=None, **options)
     except EOFError:
         raise ValueError("it holds no points") from None
     except ValueError as error:
@@ -152,88 +125,14 @@ def _has_gap(line: str, delimiter: str) -> bool:
     return 2 * delimiter in f"{delimiter}{line}{delimiter}".replace(" ", "").replace('"', "")
 
 
-def _find_layout(lines: list[str]) -> _Layout | None:
-    for index, line in enumerate(lines):
-        if header := _header(line):
-            if _header(next((text for text in lines[index + 1 :] if text.strip(_BLANK)), "")):
-                continue  # a title that mentions x, y and z
-            return _named_layout(lines, index, *header)
-        if numbered := _numbered_layout(line, index):
-            return numbered
-        if row := _row_of_numbers(line):
-            delimiter, width = row
-            above = next((text.strip() for text in reversed(lines[:index]) if text.strip(_BLANK)), "")
-            if above.isdecimal():
-                return _Layout(max(i for i in range(index) if lines[i].strip() == above), delimiter, width)
-            cells = [cell for cell in _split(above, delimiter) if cell]
-            is_damaged_row = sum(map(_is_number, cells)) >= 2 and _is_number(cells[0])
-            if not above.startswith("#") and (len(cells) == width or is_damaged_row):
-                raise ValueError(
-                    f"{above[:80]!r} is neither a header with x, y and z nor a row of numbers. "
-                    "If it is a title, start it with #"
-                )
-            return _Layout(index, delimiter, width)
-    return None
-
-
-def _named_layout(lines: list[str], index: int, delimiter: str | None, names: list[str]) -> _Layout:
-    """The units may stand in the header, as in "X (ft)", or in a row of their own below it."""
-    cells = _split(re.sub(r"\s+(?=[(\[])", "", lines[index].lstrip("#/% ")), delimiter)
-    units = [_unit("".join(re.findall(r"[(\[].*[)\]]", cell))) for cell in cells]
-    below = next((at for at in range(index + 1, len(lines)) if lines[at].strip(_BLANK)), index)
-    row = _split(lines[below].lstrip("#/% "), delimiter)
-    axes = [names.index(axis) for axis in XYZ]
-    if all(axis < len(row) and _is_unit(row[axis]) for axis in axes) and not any(map(_is_number, row)):
-        index, units = below, [_unit(cell) for cell in row]
-    return _Layout(
-        index + 1, delimiter, len(names), names, tuple(dict(enumerate(units)).get(a) for a in axes)
-    )
-
-
-def _is_unit(cell: str) -> bool:
-    return _unit(cell) is not None or bool(re.fullmatch(r"-|[(\[].*[)\]]", cell))
-
-
-def _unit(cell: str) -> float | None:
-    return _METRES.get(re.sub(r"[\s()\[\]._-]", "", cell.lower()))
-
-
-def _numbered_layout(line: str, index: int) -> _Layout | None:
-    """pandas numbers the columns that have no names, and leaves the cell above its index empty."""
-    for delimiter in _DELIMITERS:
-        cells = _split(line, delimiter)
-        first = int(cells[:1] == [""])
-        if len(cells) - first >= 3 and cells[first:] == [str(number) for number in range(len(cells) - first)]:
-            return _Layout(index + 1, delimiter, len(cells), numbered=first)
-    return None
-
-
-def _header(line: str) -> tuple[str | None, list[str]] | None:
-    line = re.sub(r"\s+[(\[][^)\]]*[)\]]", "", line.lstrip("#/% "))
-    for delimiter in _DELIMITERS:
-        cells = _split(line.rstrip(_BLANK.replace('"', "")), delimiter)
-        # One at a time, because a title may well repeat a word.
-        if {standard_names([cell])[0] for cell in cells}.issuperset(XYZ):
-            return delimiter, standard_names(cells)
-    return None
-
-
-def _row_of_numbers(line: str) -> tuple[str | None, int] | None:
-    for delimiter in _DELIMITERS:
-        cells = _split(line.strip().rstrip(delimiter), delimiter)
-        if len(cells) > 1 and all(map(_is_number, cells)):
-            return delimiter, len(cells)
-    return None
-
-
-def _rows(text: str, layout: _Layout, counts: list[int]) -> Iterator[tuple[int, str]]:
+def _rows(text: str, layout: Layout, counts: list[int]) -> Iterator[tuple[int, str]]:
     """The rows with their line numbers. Lines that count the points, as in PTS, go to `counts`."""
     unseen = {".", ","}  # as decimal marks
     for number, line in islice(enumerate(lines_of(text), 1), layout.start, None):
-        content = line.strip(_BLANK)
+        content = line.strip(BLANK)
         if not content or content.startswith(("# ", "//")):  # but "#N/A" is a spreadsheet's error
             continue
-        if content.isdecimal():
+        if content.isdecimal() and line.lstrip(' "').startswith(content):  # and no row that lacks x, y and z
             counts.append(int(content))
             continue
         line = line.rstrip(" \r\n")
@@ -246,25 +145,10 @@ def _rows(text: str, layout: _Layout, counts: list[int]) -> Iterator[tuple[int, 
         yield number, line
         # Names and dates may hold either mark. Splitting is slow, so it waits for one that is new.
         if layout.delimiter != "," and any(mark in line for mark in unseen):
-            unseen.difference_update(*filter(_is_number, _split(line, layout.delimiter)))
+            unseen.difference_update(*filter(is_number, split(line, layout.delimiter)))
             if not unseen:
                 raise ValueError("the numbers have both points and commas, so either may separate thousands")
 
 
-def _split(line: str, delimiter: str | None) -> list[str]:
-    if delimiter is None:
-        line = " ".join(line.split())
-    cells = next(csv.reader([line.replace("\0", "?")], delimiter=delimiter or " ", skipinitialspace=True))
-    return [cell.strip() for cell in cells]
-
-
 def _number(cell: str) -> float:
-    return float(cell) if _is_number(cell) and "," not in cell else np.nan
-
-
-def _is_number(cell: str) -> bool:
-    try:
-        float(cell.replace(",", "."))
-    except ValueError:
-        return False
-    return True
+    return float(cell) if is_number(cell) and "," not in cell else np.nan

@@ -34,9 +34,9 @@ def read_units(las: Container) -> tuple[Units | None, bool]:
     if first.degrees:
         return None, True
     vertical = next((axes.vertical for axes in named if axes.vertical), None)
-    if first.horizontal:
-        return Units(first.horizontal, vertical or first.horizontal), False
-    return None, False
+    # The metre is GeoTIFF's default, which matters where z alone is named to be in feet.
+    horizontal = first.horizontal or (1.0 if vertical not in (None, 1) else None)
+    return (Units(horizontal, vertical or horizontal) if horizontal else None), False
 
 
 def _from_wkt(wkt: str) -> _Axes:
