@@ -25,7 +25,9 @@ COORDINATES, COLORS, NORMALS, STRENGTH = "coord.npy", "color.npy", "normal.npy",
 SEGMENT20, SEGMENT, SEGMENT200 = "segment20.npy", "segment.npy", "segment200.npy"
 
 _SCANNET_NAME = re.compile(r"scene\d{4}_\d\d", re.IGNORECASE)
-_S3DIS_AREA = re.compile(r"area_[1-6](_.*)?", re.IGNORECASE)
+# The kinds of room too, because people call their own folders Area_1.
+_S3DIS_ROOMS = "auditorium|conferenceRoom|copyRoom|hallway|lobby|lounge|office|openspace|pantry|storage|WC"
+_S3DIS_NAME = re.compile(rf"Area_[1-6]_({_S3DIS_ROOMS})_\d+", re.IGNORECASE)
 
 
 def scan_name(path: Path) -> str:
@@ -89,9 +91,9 @@ def usual_classes(scan: Path) -> Classes | None:
         if labels is None or labels.name.lower() != SEGMENT:
             is_200 = labels is not None and labels.name.lower() == SEGMENT200
             return SCANNET200 if is_200 else SCANNET20 if is_scannet(scan) else None
-        return S3DIS if _S3DIS_AREA.fullmatch(above(scan).name) else None
+        return S3DIS if _S3DIS_NAME.fullmatch(f"{above(scan).name}_{name}") else None
     if has_mask(scan):
-        return SCANNET20 if _SCANNET_NAME.fullmatch(name) else S3DIS if _S3DIS_AREA.fullmatch(name) else None
+        return SCANNET20 if _SCANNET_NAME.fullmatch(name) else S3DIS if _S3DIS_NAME.fullmatch(name) else None
     if labels and ends_with(labels, ".labels") and name.lower().endswith("_intensity_rgb"):
         return SEMANTIC3D
     if labels and labels == nuscenes.label_file(scan):

@@ -27,6 +27,11 @@ _READERS: dict[str, Callable[[Path], Table]] = {
     ".npy": arrays.read_npy,
     ".e57": e57.read,
 }
+_PACKAGES = {  # of the extra `segment`, by module
+    **dict.fromkeys(("laspy", "lazrs", "pyproj"), '"laspy[lazrs]" pyproj'),
+    "lzf": "python-neo-lzf",
+    "pye57": "pye57",
+}
 
 
 def read(
@@ -65,11 +70,16 @@ def named_in_errors(path: Path) -> Iterator[None]:
             yield
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+    except ModuleNotFoundError as error:
+        if error.name not in _PACKAGES:
+            raise
+        message = f"{path}: this needs {error.name}. Install it with: pip install {_PACKAGES[error.name]}"
+        raise ModuleNotFoundError(message, name=error.name) from None
 
 
 def read_table(path: Path, classes: Classes | None = None, fields: Collection[str] | None = None) -> Table:
     """A scan's columns, with every row of its file. Those that are not among `fields` may be left out."""
-    wants_200 = classes is not None and classes.ids == SCANNET200.ids
+    wants_200 = classes is not None and set(classes.ids).issuperset(SCANNET200.ids)
     if not path.exists():
         raise ValueError("no such file or folder")
     if path.is_dir():

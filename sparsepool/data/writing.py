@@ -81,9 +81,7 @@ def write_labels(
     unlabelled = 0 if classes.index(np.array([0]))[0] < 0 else -1
     if keep is not None:
         labels = np.where(keep, unlabelled if cloud.labels is None else cloud.labels, labels)
-    if cloud.finite is not None:
-        if suffix in las.SUFFIXES:
-            raise ValueError(f"{source} has points that are not finite, which LAS cannot hold. Write .ply")
+    if cloud.finite is not None and suffix not in las.SUFFIXES:  # LAS has no place for a row without a point.
         labels = _spread(labels.astype(np.int32), cloud.finite, unlabelled)
         extra = {name: _spread(values, cloud.finite, 0) for name, values in extra.items()}
 

@@ -1,12 +1,11 @@
 """Generated scans in each data set's layout."""
 
-import json
-
 import numpy as np
 import pye57
 import pytest
+from layout_files import COLORS, POINTS, e57, nuscenes, pointcept, put
 from pye57 import libe57
-from sample_files import axes, label, ply_of, save, scatter
+from sample_files import axes, label, ply_of
 
 from sparsepool.data import (
     DALES,
@@ -23,26 +22,9 @@ from sparsepool.data import (
 )
 from sparsepool.data.layouts import files_of, is_scannet, usual_classes, zero_is_unlabelled
 
-POINTS, COLORS = scatter(4), np.uint8([[255, 0, 51], [0, 102, 0], [1, 2, 3], [9, 9, 9]])
-
-
-def put(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    content = content.tobytes() if isinstance(content, np.ndarray) else content
-    return save(
-        path.parent, path.name, json.dumps(content, indent=0) if isinstance(content, list | dict) else content
-    )
-
 
 def names(classes, labels):
     return [classes.names[place] if place >= 0 else None for place in classes.index(labels)]
-
-
-def pointcept(folder, **arrays):
-    folder.mkdir(parents=True)
-    for name, array in {"coord": POINTS, **arrays}.items():
-        np.save(folder / name, array)
-    return folder
 
 
 def test_s3dis_from_pointcept(tmp_path):
@@ -55,7 +37,7 @@ def test_s3dis_from_pointcept(tmp_path):
 
 @pytest.mark.parametrize("segment", [[0, 99, 3, -1], [[0, 1, 1], [99, -1, -1], [3, 4, 5], [-1, -1, -1]]])
 def test_own_data_in_pointcepts_layout(tmp_path, segment):
-    scan = pointcept(tmp_path / "train/drive", strength=np.float32([[0], [0.5], [1], [0]]), segment=segment)
+    scan = pointcept(tmp_path / "Area_1/drive", strength=np.float32([[0], [0.5], [1], [0]]), segment=segment)
     cloud = read(scan)
     assert (cloud.labels.tolist(), cloud.intensity.tolist()) == ([0, 99, 3, -1], [0, 0.5, 1, 0])
     assert usual_classes(scan) is None and set(files_of(scan)) == set(scan.iterdir())
@@ -66,6 +48,8 @@ def test_scannet200_from_pointcept(tmp_path):
     assert read(scan).labels.tolist() == [1, 5, 0, 39] and usual_classes(scan) == SCANNET20
     assert read(scan, classes=SCANNET200).labels.tolist() == [1, 2, 0, 1191]
     assert names(SCANNET200, np.array([1, 2, 0, 1191])) == ["wall", "chair", None, "mattress"]
+    with_rest = Classes((*SCANNET200.ids, 0), (*SCANNET200.names, "other"), rest=0)
+    assert read(scan, classes=with_rest).labels.tolist() == [1, 2, 0, 1191]
     (scan / "segment20.npy").unlink()
     assert read(scan).labels.tolist() == [1, 2, 0, 1191] and usual_classes(scan) == SCANNET200
 
@@ -101,33 +85,6 @@ def test_scannet200_from_the_download(tmp_path):
     put(objects, "{")
     with pytest.raises(ValueError, match=r"a\.aggregation\.json is damaged"):
         read(scan, classes=SCANNET200)
-
-
-def nuscenes(root):
-    """Two key frames of two scenes, a sweep between them, and a radar."""
-    files = [
-        f"{kind}/LIDAR_TOP/drive__LIDAR_TOP__{i}.pcd.bin"
-        for i, kind in enumerate(["samples"] * 2 + ["sweeps"])
-    ]
-    for file in files:
-        put(root / file, np.c_[POINTS, np.ones((4, 2))].astype("<f4"))
-    put(root / "samples/RADAR_FRONT/drive.pcd", "")
-    for i, labels in enumerate([[17, 3, 16, 31], [24, 24, 30, 0]]):
-        put(root / f"lidarseg/v1.0-mini/t{i}_lidarseg.bin", np.uint8(labels))
-    tables = {
-        "sample_data": [
-            {"token": f"t{i}", "sample_token": f"s{i % 2}", "filename": f} for i, f in enumerate(files)
-        ],
-        "lidarseg": [
-            {"sample_data_token": f"t{i}", "filename": f"lidarseg/v1.0-mini/t{i}_lidarseg.bin"}
-            for i in (1, 0)
-        ],
-        "sample": [{"token": f"s{i}", "scene_token": f"c{i}"} for i in (0, 1)],
-        "scene": [{"token": f"c{i}", "name": f"scene-006{i}"} for i in (0, 1)],
-    }
-    for name, rows in tables.items():
-        put(root / f"v1.0-mini/{name}.json", rows)
-    return [root / file for file in files]
 
 
 def test_nuscenes_with_lidarseg(tmp_path):
@@ -227,21 +184,9 @@ def test_gaussian_splats(tmp_path):
         assert cloud.colors == pytest.approx(colors.clip(0, 1), abs=1e-6) and cloud.normals is None
 
 
-def e57(path):
-    """Two stations, of which the second is turned a quarter about z and has a missing return."""
-    scan = {f"cartesian{axis}": values for axis, values in zip("XYZ", POINTS.T.astype(float), strict=True)}
-    scan |= {f"color{name}": values for name, values in zip(("Red", "Green", "Blue"), COLORS.T, strict=True)}
-    scan["intensity"] = np.float32([0, 0.25, 0.5, 1])
-    with pye57.E57(str(path), "w") as file:
-        file.write_scan_raw(scan)
-        pose = {"rotation": np.array([1, 0, 0, 1]) / np.sqrt(2), "translation": np.array([6e6, 0, 1])}
-        file.write_scan_raw(scan | {"cartesianInvalidState": np.int8([0, 2, 0, 0])}, **pose)
-    return path
-
-
 def test_e57_scans_are_joined_in_their_poses(tmp_path):
     cloud = read(*find_scans(e57(tmp_path / "site.e57").parent))
-    turned = POINTS[[0, 2, 3]][:, [1, 0, 2]].astype(float) * [-1, 1, 1] + [6e6, 0, 1]
+    turned = POINTS[[0, 2, 3]][:, [1, 0, 2]].astype(float) * [-1, 1, 1] + [6e2, 0, 1]
     np.testing.assert_allclose(cloud.points, np.vstack([POINTS, turned]), rtol=0, atol=1e-6)
     assert cloud.finite.tolist() == [1, 1, 1, 1, 1, 0, 1, 1] and cloud.units == (1, 1)
     assert cloud.colors[:4] == pytest.approx(COLORS / 255) and cloud.intensity[:4].tolist() == [

@@ -1,5 +1,6 @@
 import json
 import struct
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -143,6 +144,18 @@ def test_laz_with_a_false_length_in_its_last_chunk_is_refused(tmp_path, point_fo
     struct.pack_into("<I", content, last_chunk + data.point_format.size + 4, 4_000_000_000)
     with pytest.raises(ValueError, match="a chunk of 2 points ends at byte 4,000,"):
         read(save(tmp_path, "a.laz", content))
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_plain_install_reads_all_but_las_and_compressed_pcd(tmp_path, monkeypatch, name):
+    path = save(tmp_path, name, FILES[name])
+    for module in "laspy", "lazrs", "lzf", "pye57", "pyproj":
+        monkeypatch.setitem(sys.modules, module, None)
+    if package := {"scan.las": "laspy", "scan.laz": "laspy", "compressed.pcd": "python-neo-lzf"}.get(name):
+        with pytest.raises(ModuleNotFoundError, match=f"{name}: .*pip install .?{package}"):
+            read(path)
+    else:
+        assert np.array_equal(read(path).points, POINTS)
 
 
 def test_files_of_other_tools(real_data):

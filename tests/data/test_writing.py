@@ -33,6 +33,7 @@ def test_every_row_of_the_input_gets_a_label(tmp_path):
     cloud = read(tmp_path / "a.ply")
     assert cloud.points.tolist() == [[1, 2, 3], [4, 5, 6]]
     assert cloud.colors is None  # They show the classes.
+    assert read(label(source, tmp_path / "a.laz", [39, 5])).labels.tolist() == [39, 5]
 
 
 def test_outputs_that_cannot_be_written_are_refused_early(tmp_path):

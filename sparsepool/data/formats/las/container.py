@@ -29,7 +29,7 @@ _WAVEFORMS = 65535
 Key = tuple[bytes, int]  # a record's user id and record id
 EXTRA_BYTES, LASZIP, PREDICTED = (b"LASF_Spec", 4), (b"laszip encoded", 22204), (b"sparsepool", 1)
 COMPRESSED = 0x80  # in point_format
-INTERNAL_WAVEFORMS, EXTERNAL_WAVEFORMS, WKT = 2, 4, 16  # in encoding
+INTERNAL_WAVEFORMS, WKT = 2, 16  # in encoding
 
 
 class Header(bytearray):

@@ -18,7 +18,7 @@ from .elements import TYPE_NAMES, Element, Lists, Ply, at_every_byte, places
 _TYPES = {name: code for code, name in TYPE_NAMES.items()}
 _TYPES |= {np.dtype(code).name: code for code in (*TYPE_NAMES, "i8", "u8")}
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
-_BINARY_HEADER = re.compile(rb"(?is).*?\n\s*format\s+binary.*?\n[ \t]*end_header[ \t\r]*\n")
+_BINARY_HEADER = re.compile(rb"(?is).*?\n[ \t]*format[ \t]+binary.*?\n[ \t]*end_header[ \t\r]*\n")
 _HEADER_BYTES = 1 << 16
 
 
