@@ -53,7 +53,7 @@ def _check(logits: Tensor, target: Tensor) -> None:
         raise ValueError(f"logits has shape {list(logits.shape)}; expected [N, C] with C at least 1.")
     if check_tensor("target", target).shape != logits.shape[:1]:
         raise ValueError(
-            f"target has shape {list(target.shape)}; expected [{len(logits)}], a label for each row of logits."
+            f"target has shape {list(target.shape)}; expected [{len(logits)}], one for each row of logits."
         )
     if target.is_floating_point() or target.is_complex():
         raise TypeError(f"target is {target.dtype}; expected integer class labels.")

@@ -1,3 +1,8 @@
-"""Train, evaluate and predict. The `sparsepool` command is the interface; nothing here is public."""
+"""Train, evaluate and use a model that gives each point of a scan its class."""
 
-__all__: list[str] = []
+from .commands import evaluate, train
+from .exporting import export
+from .model import Model, load
+from .predicting import predict
+
+__all__ = ["Model", "evaluate", "export", "load", "predict", "train"]

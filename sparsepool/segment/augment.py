@@ -2,48 +2,62 @@
 
 import numpy as np
 import torch
+from torch import Tensor
+
+from sparsepool.data.rotation import turn
 
 from .recipe import Recipe
-from .scans import Batch
-from .segmenter import GROUND_CELLS, turns
+from .segmenter import PERIOD, Batch
 
 _WAVES = ((16, 2.2), (65, 9.0))  # of the elastic distortion: length and displacement, in voxels
 _WAVE_COUNT = 8
 _APPEARANCE = ("colors", "intensity")
 
 
-def augment(batch: Batch, scans: int, recipe: Recipe, voxel_size: float, rng: np.random.Generator) -> Batch:
-    if recipe.augment == "none":
-        return batch
+def move(batch: Batch, scans: int, recipe: Recipe, rng: np.random.Generator) -> Batch:
+    """Turn, flip, stretch and shift each scan, and put it on a slope."""
     elastic = recipe.augment == "elastic"
-    noise = torch.Generator(batch.points.device).manual_seed(int(rng.integers(2**63)))
-
-    def jitter(values: torch.Tensor, deviation: float) -> torch.Tensor:
-        return torch.empty_like(values).normal_(0, deviation, generator=noise).add_(values)
-
-    # Upright scans keep their heights, by which surveys define their classes.
+    # Upright scans keep their heights above the ground, by which surveys define their classes.
     stretch = np.ones((scans, 1, 3))
     stretch[..., : 3 if elastic else 2] = rng.uniform(0.9, 1.1, (scans, 1, 1))
     stretch[..., 0] *= rng.choice([-1, 1], (scans, 1))
-    matrices = turns(rng.uniform(0, 2 * np.pi, scans)) * stretch
+    matrices = _turns(rng.uniform(0, 2 * np.pi, scans)) * stretch
+    downhill = _turns(rng.uniform(0, 2 * np.pi, scans))[:, 0, :2]
+    matrices[:, :2, 2] = (
+        downhill * (recipe.slope or 0) * rng.random((scans, 1)) ** 2
+    )  # Most ground is gentle.
     if elastic:
         for axes in ([2, 0, 1], [1, 2, 0]):  # a turn about z becomes a tilt about x, then y
-            matrices = matrices @ turns(rng.uniform(-1, 1, scans) * np.pi / 64)[:, axes][:, :, axes]
-    points, inputs, sample = batch.transformed(matrices, rng.uniform(0, max(GROUND_CELLS), 3) * voxel_size)
-    if elastic:
-        points = jitter(_distort(points, voxel_size, rng), voxel_size / 4)
+            matrices = matrices @ _turns(rng.uniform(-1, 1, scans) * np.pi / 64)[:, axes][:, :, axes]
+    batch = batch.transformed(matrices, rng.uniform(0, PERIOD, 3))
+    return batch._replace(points=_jitter(_distort(batch.points, rng), 0.25, rng)) if elastic else batch
 
-    for name in filter(inputs.__contains__, _APPEARANCE):
+
+def tint(
+    features: dict[str, Tensor], sample: Tensor, scans: int, rng: np.random.Generator
+) -> dict[str, Tensor]:
+    """Vary each scan's colours and intensity."""
+    features = dict(features)
+    for name in filter(features.__contains__, _APPEARANCE):
         gain = rng.uniform(0.85, 1.15, (scans, 1))
-        cast = rng.uniform(-0.1, 0.1, (scans, inputs[name].shape[1]))
-        own = points.new_tensor(np.hstack([gain, cast])).index_select(0, sample)
-        inputs[name] = jitter(inputs[name] * own[:, :1] + own[:, 1:], 0.1)
-    return Batch(points, inputs, sample)
+        cast = rng.uniform(-0.1, 0.1, (scans, features[name].shape[1]))
+        own = features[name].new_tensor(np.hstack([gain, cast])).index_select(0, sample)
+        features[name] = _jitter(features[name] * own[:, :1] + own[:, 1:], 0.1, rng)
+    return features
 
 
-def _distort(points: torch.Tensor, voxel_size: float, rng: np.random.Generator) -> torch.Tensor:
+def _turns(angles: np.ndarray) -> np.ndarray:
+    return np.stack([turn(angle) for angle in angles])
+
+
+def _jitter(values: Tensor, deviation: float, rng: np.random.Generator) -> Tensor:
+    noise = torch.Generator(values.device).manual_seed(int(rng.integers(2**63)))
+    return torch.empty_like(values).normal_(0, deviation, generator=noise).add_(values)
+
+
+def _distort(points: Tensor, rng: np.random.Generator) -> Tensor:
     """Add a smooth random displacement, made of waves."""
-    lengths, heights = np.repeat(_WAVES, _WAVE_COUNT, axis=0).T * voxel_size
+    lengths, heights = np.repeat(_WAVES, _WAVE_COUNT, axis=0).T
     frequencies = points.new_tensor(rng.normal(size=(3, len(lengths))) / lengths)
     phases = points.new_tensor(rng.uniform(0, 2 * np.pi, len(lengths)))
     moves = points.new_tensor(

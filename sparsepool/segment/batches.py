@@ -1,17 +1,16 @@
 """Each step's batch. It follows from the seed and the step alone, so a resumed run sees the same ones."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from .failures import EXPECTED
+from .planning import Plan
 from .processes import Process
-from .recipe import Recipe
-from .scans import Batch, Scan
-from .segmenter import Description
-from .survey import Summary
+from .sampling import column
+from .scans import Scan
+from .segmenter import PERIOD, PHASE, Batch
 
 _ORDER, _CROP = 0, 1  # separate streams of random numbers
 
@@ -19,41 +18,44 @@ _ORDER, _CROP = 0, 1  # separate streams of random numbers
 class Batches(Dataset):
     """Item `step` is this process's share of that step's points, and each point's class or -1."""
 
-    def __init__(
-        self, summaries: Sequence[Summary], recipe: Recipe, description: Description, process: Process
-    ) -> None:
+    def __init__(self, plan: Plan, process: Process) -> None:
+        self.recipe, self.description, self.process = plan.recipe, plan.model.description, process
         # In one pass, each piece of a scan is drawn as often as a crop fits into it.
         self.draws = [
-            (summary, piece)
-            for summary in summaries
+            (summary, fit, piece)
+            for summary, fit in zip(plan.train, plan.fits, strict=True)
             for piece in summary.pieces
-            for _ in range(max(1, round((piece.stop - piece.start) / recipe.crop)))
+            for _ in range(max(1, round((piece.stop - piece.start) / self.recipe.crop)))
         ]
-        self.recipe, self.description, self.process = recipe, description, process
 
-    def __getitem__(self, step: int) -> tuple[Batch, Tensor]:
+    def __getitem__(self, step: int) -> tuple[Batch, Tensor] | Exception:
+        """A failure is returned, since DataLoader would put the worker's traceback into its message."""
         size = self.recipe.batch_size
-        scans = [self._draw(index) for index in self.process.share(range(step * size, (step + 1) * size))]
+        try:
+            scans = [self._draw(index) for index in self.process.share(range(step * size, (step + 1) * size))]
+        except EXPECTED as error:
+            return error
         target = self.description.classes.index(np.concatenate([scan.labels for scan in scans]))
         return Batch.of(scans, self.description.inputs), torch.from_numpy(target.astype(np.int32))
 
     def _draw(self, index: int) -> Scan:
+        recipe = self.recipe
         epoch, place = divmod(index, len(self.draws))
-        order = np.random.default_rng([self.recipe.seed, _ORDER, epoch]).permutation(len(self.draws))
-        rng = np.random.default_rng([self.recipe.seed, _CROP, index])
-        summary, piece = self.draws[order[place]]
-        scan = crop(summary.scan().map(lambda values: values[piece]), self.recipe.crop, rng)
-        if self.recipe.augment != "none" and rng.random() < 0.2 and len(scan.points) > 100:
-            scan = scan.take(np.flatnonzero(rng.random(len(scan.points)) < 0.8))
-        return scan
+        order = np.random.default_rng([recipe.seed, _ORDER, epoch]).permutation(len(self.draws))
+        rng = np.random.default_rng([recipe.seed, _CROP, index])
+        summary, fit, piece = self.draws[order[place]]
+        scan = summary.scan().map(lambda values: values[piece])
+        rows = column(scan.points, scan.points[rng.integers(len(scan.points))], recipe.crop)
+        if recipe.augment != "none" and rng.random() < 0.2 and len(rows) > 100:
+            rows = rows[rng.random(len(rows)) < 0.8]
+        scan = fit.apply(scan if len(rows) == len(scan.points) else scan.take(rows))
 
-
-def crop(scan: Scan, limit: int, rng: np.random.Generator) -> Scan:
-    """At most `limit` points, in an upright column around a random one."""
-    if len(scan.points) <= limit:
-        return scan
-    centre = scan.points[rng.integers(len(scan.points))]
-    distances = np.square(scan.points[:, 0] - centre[0]) + np.square(scan.points[:, 1] - centre[1])
-    radius = np.partition(distances, limit - 1)[limit - 1]
-    part = scan.take(np.flatnonzero(distances <= radius)[:limit])
-    return part._replace(points=part.points - centre * np.array([1, 1, 0], np.float32))
+        # Map coordinates run to millions of metres, where float32 steps by half a metre.
+        points = scan.points / self.description.voxel_size
+        some = points[:: len(points) // 1000 + 1]
+        centre = np.append(
+            np.median(some[:, :2], axis=0), np.percentile(some[:, 2], 2)
+        )  # Mixed scans share a floor.
+        if recipe.augment == "none" and not recipe.mix:  # on the grid that prediction will use
+            centre = np.round(centre / PERIOD) * PERIOD - PHASE
+        return scan._replace(points=np.subtract(points, centre, out=np.empty(points.shape, np.float32)))

@@ -4,12 +4,15 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from sparsepool.data.folders import ends_with
 from sparsepool.data.formats import las
-from sparsepool.data.layouts import VERTICES, ends_with, is_scannet, scan_name
+from sparsepool.data.layouts import VERTICES, is_scannet, scan_name
 from sparsepool.data.writing import LABEL_SUFFIXES
 
 
-def output_paths(scans: Sequence[Path], out: Path, suffix: str | None) -> list[Path]:
+def output_paths(
+    scans: Sequence[Path], out: Path, suffix: str | None, *, with_fields: bool = False
+) -> list[Path]:
     """`out` is the file for a single scan, or else a folder. In a folder the files end in `suffix`."""
     is_file = out.suffix.lower() in LABEL_SUFFIXES or (out.suffix and len(scans) == 1 and suffix is None)
     if is_file and not out.is_dir():
@@ -19,7 +22,7 @@ def output_paths(scans: Sequence[Path], out: Path, suffix: str | None) -> list[P
             raise ValueError(f"{out}: --format is {suffix}, so --out must end in that or be a folder")
         return [out]
     scans = [Path(os.path.abspath(scan)) for scan in scans]
-    names = [_name(scan, suffix or _usual_suffix(scan)) for scan in scans]
+    names = [_name(scan, suffix or _usual_suffix(scan, with_fields)) for scan in scans]
     if len(set(names)) < len(names):  # Equal names in different folders keep their folders.
         root = os.path.commonpath([scan.parent for scan in scans])
         names = [scan.parent.relative_to(root) / name for scan, name in zip(scans, names, strict=True)]
@@ -42,11 +45,13 @@ def check_free(outputs: Iterable[Path], inputs: Iterable[Path], *, overwrite: bo
             raise ValueError(f"{out}: it is there already. Add --overwrite, or choose another name")
 
 
-def _usual_suffix(scan: Path) -> str:
-    if is_scannet(scan) and not ends_with(scan, VERTICES):
-        return ".txt"
+def _usual_suffix(scan: Path, with_fields: bool) -> str:
     if ends_with(scan, *las.SUFFIXES):
         return scan.suffix.lower()
+    if with_fields:
+        return ".ply"
+    if is_scannet(scan) and not ends_with(scan, VERTICES):
+        return ".txt"
     return ".label" if ends_with(scan, ".bin") else ".ply"
 
 

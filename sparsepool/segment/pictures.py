@@ -12,16 +12,15 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from sparsepool.data import Classes, Cloud
+from sparsepool.data.atomic import atomically
 from sparsepool.data.rotation import turn
-from sparsepool.data.writing import atomically
 
-SUFFIXES = (".png", ".jpg", ".jpeg")
 _MOST_POINTS = 300_000
 _UNLABELLED = (0.82, 0.82, 0.82)
 _NATURAL = {
     "other": "#8e6bbf", "ground": "#d2b48c", "low vegetation": "#d4e157", "medium vegetation": "#66bb6a",
-    "high vegetation": "#1b6e3a", "building": "#d1493f", "water": "#3d85c6", "wall": "#aec7e8",
-    "floor": "#d2b48c",
+    "high vegetation": "#1b6e3a", "vegetation": "#1b6e3a", "building": "#d1493f", "water": "#3d85c6",
+    "wall": "#aec7e8", "floor": "#d2b48c",
 }  # fmt: skip
 
 
@@ -69,13 +68,13 @@ def draw_confusion(path: Path, metrics: dict[str, Any]) -> None:
     _save(figure, path)
 
 
-def draw_scan(path: Path, cloud: Cloud, places: np.ndarray, classes: Classes, title: str) -> None:
+def draw_scan(path: Path, cloud: Cloud, labels: np.ndarray, classes: Classes, title: str) -> None:
     """The input, the truth if the cloud has one, and the prediction, seen from above at a slant."""
     rows = np.random.default_rng(0).choice(len(cloud), min(len(cloud), _MOST_POINTS), replace=False)
     view = _project(cloud.points[rows])
     order = view[:, 2].argsort()  # far points first
     rows, view = rows[order], view[order]
-    labelled = {"Prediction": places[rows]}
+    labelled = {"Prediction": classes.index(labels[rows])}
     if cloud.labels is not None and ((truth := classes.index(cloud.labels[rows])) >= 0).any():
         labelled = {"Truth": truth, **labelled}
     colors = palette(classes)

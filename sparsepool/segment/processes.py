@@ -1,16 +1,22 @@
 """This process: its device, and its place among those that torchrun started."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from tqdm import tqdm
+
+from .failures import EXPECTED
+from .settings import Hardware
 
 T = TypeVar("T")
+# A process with large scans may finish hours after the others. If one fails, torchrun ends them all.
+_PATIENCE = timedelta(days=7)
 
 
 class Process(NamedTuple):
@@ -43,7 +49,7 @@ class Process(NamedTuple):
         if self.rank == 0:
             try:
                 outcome = [compute()]
-            except (ValueError, OSError) as error:
+            except EXPECTED as error:
                 outcome = [error]
         dist.broadcast_object_list(outcome)
         if isinstance(outcome[0], Exception):
@@ -56,22 +62,32 @@ class Process(NamedTuple):
 
 
 @contextmanager
-def joined(device_name: str | None, precision: str | None) -> Iterator[Process]:
+def joined(hardware: Hardware) -> Iterator[Process]:
+    """The processes stay joined for the next call, and may have been joined by the user's own program."""
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    on_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    device = _device(device_name or ("cuda" if torch.cuda.is_available() else "cpu"), on_machine)
+    device, dtype = choose_device(hardware)
+    if world > 1 and not dist.is_initialized():
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        yield Process(device, dtype, rank, world, _on_machine())
+    if world > 1 and device.type != "cuda":
+        # Gloo's threads need the GIL to let go of the last tensors, and torch 2.4 joins them holding it.
+        dist.barrier()
+
+
+def choose_device(hardware: Hardware) -> tuple[torch.device, torch.dtype]:
+    device = _device(hardware.device or ("cuda" if torch.cuda.is_available() else "cpu"), _on_machine())
     dtype = torch.float32
     if device.type == "cuda":
-        torch.cuda.set_device(device)
         dtype = torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-    if world > 1:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield Process(device, getattr(torch, precision) if precision else dtype, rank, world, on_machine)
-    if world > 1:
-        if device.type != "cuda":
-            # Gloo's threads need the GIL to let go of the last tensors, and torch 2.4 joins them holding it.
-            dist.barrier()
-        dist.destroy_process_group()
+    return device, getattr(torch, hardware.precision) if hardware.precision else dtype
+
+
+def _on_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _device(name: str, on_machine: int) -> torch.device:
@@ -86,8 +102,10 @@ def _device(name: str, on_machine: int) -> torch.device:
     return torch.device(name)
 
 
-def progress(title: str, total: int, unit: str, *, done: int = 0, leave: bool = False) -> tqdm:
+def progress(title: str, total: int, unit: str, *, done: int = 0, leave: bool = False) -> Any:
     """A bar from the first process alone. It appears after a second, so quick work and errors stand alone."""
+    from tqdm import tqdm
+
     first = os.environ.get("RANK", "0") == "0"
     bar = tqdm(desc=title, total=total, unit=unit, initial=done, leave=leave, delay=1, disable=not first)
     if first and not bar.fp.isatty():

@@ -1,78 +1,92 @@
-"""A run's folder and its checkpoint."""
+"""A run's folder: who may write to it, and how one run takes the place of another."""
 
-import pickle
-import zipfile
-from dataclasses import asdict
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-import torch
+from filelock import FileLock, Timeout
 
-from sparsepool.data import Classes
-from sparsepool.data.writing import atomically
+from . import checkpoints
+from .checkpoints import Checkpoint
 
-from .segmenter import Description, Segmenter
-
-FORMAT = 1
-CHECKPOINT, METRICS, CURVES, CONFUSION = "checkpoint.pt", "metrics.json", "curves.png", "confusion.png"
-FILES = (CHECKPOINT, METRICS, CURVES, CONFUSION)
-_PARTS = {"description", "weights", "training"}
+CHECKPOINT, BEST, RECIPE, METRICS = "checkpoint.pt", "best.pt", "recipe.toml", "metrics.json"
+CURVES, CONFUSION, EVENTS = "curves.png", "confusion.png", "events.out.tfevents.sparsepool"
+FILES = (BEST, RECIPE, METRICS, CURVES, CONFUSION, EVENTS, CHECKPOINT)
+SUCCESSOR = "unfinished"  # the folder in which a run trains until it can replace the one above
+_LOCK = ".lock"
 
 
-def save(run: Path, model: Segmenter, training: dict[str, Any]) -> None:
-    """Only tensors and plain values go in, so that loading runs no code."""
-    content = {
-        "format": FORMAT,
-        "description": asdict(model.description),
-        "weights": model.state_dict(),
-        "training": training,
-    }
-    with atomically(run / CHECKPOINT) as partial, partial.open("wb") as file:
-        torch.save(content, file)
-
-
-def read(run: Path) -> dict[str, Any]:
+def read(run: Path) -> Checkpoint:
     """The checkpoint in a run's folder, or in a file."""
-    path = run / CHECKPOINT if run.is_dir() else run
-    if not path.exists():
-        raise ValueError(f"{path}: no such run or checkpoint")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch does not compare the checksums
-                raise zipfile.BadZipFile
-        content = torch.load(path, "cpu", weights_only=True)
-        version = content["format"] if isinstance(content, dict) else None
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, KeyError):
-        version = None
-    if not isinstance(version, int) or (version <= FORMAT and not content.keys() >= _PARTS):
-        raise ValueError(f"{path}: it is damaged, or no checkpoint of `sparsepool train`")
-    if version > FORMAT:
-        raise ValueError(f"{path}: its format is {version}, and this version reads up to {FORMAT}. Upgrade")
-    return content
+    return checkpoints.read(run / CHECKPOINT if run.is_dir() else run)
 
 
-def describe(checkpoint: dict[str, Any]) -> Description:
-    fields = checkpoint["description"]
-    return Description(**fields | {"classes": Classes(**fields["classes"])})
-
-
-def load(run: Path) -> Segmenter:
+def trained(run: Path) -> Checkpoint:
+    """The checkpoint, to use its weights. The user is told if they are not the final ones."""
     checkpoint = read(run)
-    model = Segmenter(describe(checkpoint))
-    model.load_state_dict(checkpoint["weights"])
-    return model
+    if not checkpoint.steps:
+        raise ValueError(
+            f"{run}: its training has taken no step, so its weights are random. See train's --resume"
+        )
+    if checkpoint.steps < checkpoint.recipe.steps and "optimizer" in checkpoint.training:
+        warnings.warn(
+            f"{run}: the run is unfinished, at step {checkpoint.steps:,} of {checkpoint.recipe.steps:,}. "
+            "Finish it with train's --resume",
+            stacklevel=3,
+        )
+    if (run / SUCCESSOR / CHECKPOINT).exists():
+        warnings.warn(
+            f"{run}: this is the earlier model, as the run that replaces it is unfinished", stacklevel=3
+        )
+    return checkpoint
 
 
-def previous(run: Path, *, resume: bool, overwrite: bool) -> dict[str, Any] | None:
-    """The checkpoint to carry on from, if any. A run that is there needs one of the two flags."""
+@contextmanager
+def locked(run: Path) -> Iterator[None]:
+    """The system lets go of the lock when its process ends, however that happens."""
     if run.exists() and not run.is_dir():
         raise ValueError(f"{run}: --out must be a folder, but this is a file")
-    if resume and (run / CHECKPOINT).exists():
-        return read(run)
+    made = [folder for folder in (run, *run.parents) if not folder.exists()]
+    run.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(run / _LOCK).acquire(timeout=0)
+    except Timeout:
+        raise ValueError(f"{run}: another command is training there. Wait, or choose another --out") from None
+    with lock:
+        try:
+            yield
+        finally:
+            if made and [entry.name for entry in run.iterdir()] == [
+                _LOCK
+            ]:  # A mistake leaves nothing behind.
+                with suppress(OSError):
+                    (run / _LOCK).unlink()
+                    for folder in made:
+                        folder.rmdir()
+
+
+def start(run: Path, *, resume: bool, overwrite: bool) -> tuple[Path, Checkpoint | None]:
+    """The folder to train in, and the checkpoint to carry on from. A run that is there needs a flag."""
+    if resume:
+        for folder in (run / SUCCESSOR, run):
+            if (folder / CHECKPOINT).exists():
+                return folder, read(folder)
     if not overwrite and any((run / name).exists() for name in FILES):
         if resume:
             raise ValueError(f"{run}: the run has lost its {CHECKPOINT}. Start again with --overwrite")
         raise ValueError(
             f"{run}: a run is there already. Add --resume or --overwrite, or choose another --out"
         )
-    return None
+    return run / SUCCESSOR if (run / CHECKPOINT).exists() else run, None
+
+
+def promote(run: Path, *, validated: bool) -> None:
+    """Move a finished successor up. Its checkpoint goes last, so that --resume can finish a broken move."""
+    for name in FILES:
+        if (run / SUCCESSOR / name).exists():
+            (run / SUCCESSOR / name).replace(run / name)
+        elif name in (BEST, CONFUSION) and not validated:
+            (run / name).unlink(missing_ok=True)
+    with suppress(OSError):  # The user may keep files of their own there.
+        (run / SUCCESSOR).rmdir()

@@ -1,80 +1,155 @@
-"""The network from points to their logits, with all that prediction must know about it."""
+"""The network, with the way from points to its features and from its logits back to the points."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sparsepool.data import Classes
 from sparsepool.data.rotation import turn
 from sparsepool.models import UNet
+from sparsepool.tensor import SparseTensor
 from sparsepool.voxels import voxelize
 
-from .scans import CHANNELS, Batch
+from .description import Description
+from .recipe import Builder
+from .scans import Scan
+from .surroundings import Surroundings
 
-# A point's height is measured from the lowest point in a column of each width, in voxels. Unlike z, that
-# means the same on a hill as in a valley. Saved models depend on these.
-GROUND_CELLS = (4, 16, 64, 256)
+PERIOD = 256  # voxels. A shift by this many leaves every column and every level of a network as it was.
+# Floors lie at round heights and LAS coordinates on round steps. Were a voxel's face there too, noise and
+# rounding would split them, so the grid starts at an odd share of a voxel from the origin.
+PHASE = math.sqrt(2) - 1
+_MOST_DEVIATIONS = 5
 
 
-@dataclass(frozen=True)
-class Description:
-    network: dict[str, Any]  # the U-Net's arguments
-    classes: Classes
-    inputs: tuple[str, ...]
-    voxel_size: float
-    intensity_scale: tuple[float, float]  # mean and standard deviation
+class Batch(NamedTuple):
+    """The points of several scans, one after another."""
+
+    points: Tensor  # [N, 3], in voxels
+    inputs: dict[str, Tensor]
+    sample: Tensor  # int32 [N], the scan that each point is from
+
+    @staticmethod
+    def of(scans: Sequence[Scan], inputs: Iterable[str]) -> "Batch":
+        sizes = [len(scan.points) for scan in scans]
+        return Batch(
+            torch.from_numpy(np.concatenate([scan.points for scan in scans])),
+            {
+                name: torch.from_numpy(np.concatenate([scan.inputs[name] for scan in scans]))
+                for name in inputs
+            },
+            torch.from_numpy(np.repeat(np.arange(len(scans), dtype=np.int32), sizes)),
+        )
+
+    def to(self, device: torch.device) -> "Batch":
+        def move(values: Tensor) -> Tensor:
+            return values.to(device, non_blocking=device.type == "cuda")
+
+        inputs = {name: move(values) for name, values in self.inputs.items()}
+        return Batch(move(self.points), inputs, move(self.sample))
+
+    def transformed(self, matrices: np.ndarray, shift: np.ndarray) -> "Batch":
+        """Each scan's points times its matrix `[scans, 3, 3]`, plus `shift`. Normals follow."""
+
+        def times(vectors: Tensor, matrices: np.ndarray) -> Tensor:
+            own = vectors.new_tensor(matrices).index_select(0, self.sample)
+            return (vectors[:, :, None] * own).sum(1)
+
+        inputs = dict(self.inputs)
+        if "normals" in inputs:
+            inputs["normals"] = times(inputs["normals"], np.linalg.inv(matrices).transpose(0, 2, 1))
+        return Batch(times(self.points, matrices) + self.points.new_tensor(shift), inputs, self.sample)
 
 
 class Segmenter(torch.nn.Module):
-    def __init__(self, description: Description) -> None:
+    def __init__(self, description: Description, builder: Builder | None = None) -> None:
         super().__init__()
         self.description = description
-        channels = 1 + len(GROUND_CELLS) + sum(CHANNELS[name] for name in description.inputs)
-        self.unet = UNet(channels, len(description.classes), **description.network)
-        for module in self.unet.modules():
-            if isinstance(module, torch.nn.BatchNorm1d):
-                module.momentum = 0.05  # The statistics must keep up with a run of a few hundred steps.
+        sizes = description.channels, len(description.classes)
+        self.network = builder(*sizes) if builder else _unet(*sizes, description)
+        if not isinstance(self.network, torch.nn.Module):
+            raise ValueError(f"--model must return a torch.nn.Module, got a {type(self.network).__name__}")
 
-    def normalize(self, batch: Batch) -> Batch:
-        """Bring the inputs to about -1 to 1, as `forward` expects them."""
-        inputs = dict(batch.inputs)
-        if "colors" in inputs:
-            inputs["colors"] = inputs["colors"] * 2 - 1
-        if "intensity" in inputs:
-            mean, deviation = self.description.intensity_scale
-            inputs["intensity"] = ((inputs["intensity"] - mean) / deviation).clamp(-5, 5)
-        return batch._replace(inputs=inputs)
-
-    def forward(self, batch: Batch, dtype: torch.dtype, mix: bool = False) -> Tensor:
-        """Each point's logits. With `mix`, the scans are laid over one another in pairs."""
-        points, inputs, sample = batch
-        size = self.description.voxel_size
+    def features(self, batch: Batch) -> dict[str, Tensor]:
+        """Each point's features, in the order of the network's channels, and all from about -1 to 1."""
+        described, (points, inputs, sample) = self.description, batch
+        is_local = "intensity" in described.inputs and "intensity" not in described.scales
+        intensity = _finite(inputs["intensity"]) if is_local else None
+        surroundings = Surroundings(points, sample, described.minima + described.planes, intensity)
+        heights = surroundings.heights(described.minima, described.planes)
         # The ones tell an active site from an empty one, whatever its other features.
-        features = [torch.ones_like(points[:, :1]), heights(batch, size).log1p() / 2]
-        features += [inputs[name] for name in self.description.inputs]
-        voxels = voxelize(points, torch.cat(features, dim=1), size, sample // 2 if mix else sample)
+        geometry = [torch.ones_like(heights[:, :1]), heights.sign() * heights.abs().log1p() / 2]
+        if described.offsets:
+            geometry.append((points - points.floor()).float() * 2 - 1)
+        features = {"Geometry": torch.cat(geometry, dim=1)}  # An input's name is in lower case.
+        for name in described.inputs:
+            values = inputs[name].float()
+            if name == "colors":
+                values = values * 2 - 1
+            elif name in described.scales:
+                values = (values - described.scales[name][0]) / described.scales[name][1]
+            elif name == "intensity":
+                values = surroundings.contrast()
+            features[name] = _finite(values).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        return features
+
+    def forward(
+        self, points: Tensor, features: dict[str, Tensor], sample: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        """Each point's logits."""
+        voxels = voxelize(points, torch.cat(list(features.values()), dim=1), 1, sample)
         with torch.autocast(points.device.type, dtype, enabled=dtype != torch.float32):
-            logits = self.unet(voxels.tensor).features.float()
+            output = self.network(voxels.tensor)
+        logits = output.features if isinstance(output, SparseTensor) else output
+        if self.description.network is None and not torch.compiler.is_compiling():
+            _check_output(output, voxels.tensor, len(self.description.classes))
         # On each device, the one whose gradient adds in a fixed order.
+        logits = logits.float()
         return logits[voxels.inverse] if logits.is_cuda else logits.index_select(0, voxels.inverse)
 
+    def probabilities(
+        self, points: Tensor, inputs: dict[str, Tensor], dtype: torch.dtype = torch.float32, votes: int = 1
+    ) -> Tensor:
+        """`[N, classes]` for one scan, whose `points` are float64 and in the run's unit."""
+        # The divisor is a tensor, since a GPU multiplies by a number's reciprocal, and that rounds otherwise.
+        points = points / points.new_tensor([self.description.voxel_size]) + PHASE
+        upright = Batch(points, inputs, torch.zeros_like(points[:, 0], dtype=torch.int32))
+        total = points.new_zeros((), dtype=torch.float32)
+        for share in (vote / votes for vote in range(votes)):
+            # The shift makes the votes differ in their voxels' levels too.
+            batch = (
+                upright.transformed(turn(2 * math.pi * share)[None], np.full(3, share)) if share else upright
+            )
+            # Map coordinates may not fit the grid. Whole periods are taken off exactly, so the grid stays
+            # anchored to the coordinates, whatever other points the scan has and in whatever order.
+            batch = batch._replace(points=batch.points - (batch.points[:1] / PERIOD).floor() * PERIOD)
+            total = total + self(batch.points, self.features(batch), batch.sample, dtype).softmax(1)
+        return total / votes
 
-def heights(batch: Batch, voxel_size: float) -> Tensor:
-    """`[N, len(GROUND_CELLS)]`, in voxels."""
-    z = batch.points[:, 2:]
-    # Each width is a multiple of the first, so only the first needs all the points.
-    finest = voxelize(batch.points[:, :2], -z, GROUND_CELLS[0] * voxel_size, batch.sample, reduce="max")
-    coords, depths = finest.tensor.coords, [finest.tensor.features]
-    for width in GROUND_CELLS[1:]:
-        columns = voxelize(
-            coords[:, 1:] + 0.5, depths[0], width / GROUND_CELLS[0], coords[:, 0], reduce="max"
+
+def _unet(in_channels: int, classes: int, description: Description) -> UNet:
+    assert description.network is not None
+    unet = UNet(in_channels, classes, **description.network)
+    for module in unet.modules():
+        if isinstance(module, torch.nn.BatchNorm1d):
+            module.momentum = 0.05  # The statistics must keep up with a run of a few hundred steps.
+    return unet
+
+
+def _finite(values: Tensor) -> Tensor:
+    return values.where(values.abs() < torch.inf, 0)
+
+
+def _check_output(output: object, x: SparseTensor, classes: int) -> None:
+    logits = output.features if isinstance(output, SparseTensor) else output
+    expected = [len(x.features), classes]
+    if not isinstance(logits, Tensor) or list(logits.shape) != expected:
+        found = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ValueError(
+            f"--model's network must give logits of the shape {expected}, a row a site; got {found}"
         )
-        depths.append(columns.tensor.features[columns.inverse])
-    return (z + torch.cat(depths, dim=1)[finest.inverse]) / voxel_size
-
-
-def turns(angles: np.ndarray) -> np.ndarray:
-    return np.stack([turn(angle) for angle in angles])
+    if isinstance(output, SparseTensor) and not torch.equal(output.coords, x.coords):
+        raise ValueError("--model's network must give its logits on its input's sites, row for row")

@@ -1,5 +1,6 @@
 """Small synthetic rooms, and ways to run the command on them."""
 
+import json
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from sparsepool.segment.cli import main
 
 NAMES = ["scene0000_00", "scene0001_00", "scene0002_00"]
 QUICK = ["--model", "tiny", "--voxel-size", 0.25, "--batch-size", 2, "--workers", 0]
+CHECKPOINTS = Path(__file__).parent / "checkpoints"
 ROOT = Path(sparsepool.__file__).parent.parent
 
 
@@ -66,7 +68,25 @@ def run(*words):
     assert status(*words) == 0
 
 
-def spawn(*words, processes=1):
+def evaluate(capsys, *words):
+    capsys.readouterr()
+    run("evaluate", *words, "--json")
+    return json.loads(capsys.readouterr().out)
+
+
+def refusal(capsys, *words):
+    """The one line with which the command fails."""
+    capsys.readouterr()
+    assert status(*words) != 0
+    (message,) = [line for line in capsys.readouterr().err.split("\r")[-1].splitlines() if line]
+    return message
+
+
+def accuracy(predicted, truth, ids):
+    return np.mean((predicted == truth)[np.isin(truth, ids)])
+
+
+def spawn(*words, processes=1, **options):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     launcher = [*torchrun, f"--nproc-per-node={processes}"] if processes > 1 else []
     command = [sys.executable, *launcher, *map(str, words)]
@@ -75,7 +95,7 @@ def spawn(*words, processes=1):
         "OMP_NUM_THREADS": threads,
         "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
     }
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, **options)
 
 
 def output(*words, processes=1):
@@ -86,5 +106,5 @@ def output(*words, processes=1):
 
 
 def same_weights(first, second):
-    ours, theirs = runs.read(first)["weights"], runs.read(second)["weights"]
+    ours, theirs = runs.read(first).weights, runs.read(second).weights
     return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)

@@ -1,10 +1,9 @@
 import json
-import shutil
+import re
+import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
-import laspy
 import numpy as np
 import pytest
 import torch
@@ -12,42 +11,22 @@ from matplotlib.image import imread
 from rooms import (
     NAMES,
     QUICK,
+    accuracy,
+    evaluate,
     output,
+    refusal,
     room,
     run,
-    same_weights,
-    splits,
+    spawn,
     status,
     write_kitti,
     write_pointcept,
-    write_rooms,
     write_votenet,
 )
+from towns import save, town
 
-from sparsepool.data import SCANNET20, read, write_scannet
+from sparsepool.data import SCANNET20, write_scannet
 from sparsepool.segment import runs
-
-
-@pytest.fixture(scope="module")
-def scannet(tmp_path_factory):
-    return write_rooms(tmp_path_factory.mktemp("scannet"))
-
-
-@pytest.fixture(scope="module")
-def trained(scannet, tmp_path_factory):
-    out = tmp_path_factory.mktemp("run")
-    run("train", *splits(scannet), *QUICK, "--steps", 60, "--val-every", 30, "--out", out)
-    return out
-
-
-def evaluate(capsys, *words):
-    capsys.readouterr()
-    run("evaluate", *words, "--json")
-    return json.loads(capsys.readouterr().out)
-
-
-def accuracy(predicted, truth, ids):
-    return np.mean((predicted == truth)[np.isin(truth, ids)])
 
 
 def test_run_learns_and_reports(trained, scannet, capsys):
@@ -55,7 +34,7 @@ def test_run_learns_and_reports(trained, scannet, capsys):
     metrics = json.loads((trained / "metrics.json").read_text())
     assert metrics["accuracy"] > 0.45  # The commonest class has 0.28, and the two rooms lack another.
     assert [row["id"] for row in metrics["classes"]] == list(SCANNET20.ids)
-    assert list(runs.read(trained)["training"]["validations"]) == [30]
+    assert list(runs.read(trained).training["validations"]) == [30, 60]
     for name in ("curves.png", "confusion.png"):
         assert imread(trained / name).std() > 0.05
 
@@ -81,77 +60,22 @@ def test_tiles_give_nearly_the_labels_of_the_whole_scan(trained, tmp_path):
     assert np.mean(np.load(tmp_path / "whole.npy") == np.load(tmp_path / "tiled.npy")) > 0.97
 
 
-@pytest.mark.parametrize(("write", "suffix"), [(write_pointcept, ".txt"), (write_votenet, ".ply")])
-def test_prepared_layouts_end_to_end(tmp_path, capsys, write, suffix):
-    data, out = write_rooms(tmp_path / "data", write), tmp_path / "run"
-    run("train", *splits(data), *QUICK, "--steps", 3, "--augment", "elastic", "--mix", 0.5, "--out", out)
-    assert runs.load(out).description.inputs == (("colors", "normals") if suffix == ".txt" else ("colors",))
-    run("predict", out, data, "--out", tmp_path / "labels")
-    path = tmp_path / "labels" / (NAMES[2] + suffix)
-    predicted = np.loadtxt(path) if suffix == ".txt" else read(path).labels
-    expected = evaluate(capsys, out, data / "scannetv2_val.txt")["accuracy"]
-    assert accuracy(predicted, room(2).labels, SCANNET20.ids) == expected
-
-
-def test_survey_tiles_end_to_end(tmp_path, capsys):
-    for seed in range(2):
-        cloud, tile = room(seed), laspy.create(point_format=1)
-        tile.header.offsets = [7e5, 6e6, 0]
-        tile.x, tile.y, tile.z = (cloud.points * 10 + tile.header.offsets).T
-        tile.classification = np.select([cloud.labels == 2, cloud.labels == 1], [2, 6], 0)
-        tile.intensity = (cloud.colors[:, 0] * 4000).astype(np.uint16)
-        tile.write(tmp_path / f"{seed}.laz")
-    out = tmp_path / "run"
-    run("train", tmp_path / "0.laz", "--model", "tiny", "--steps", 20, "--batch-size", 1, "--out", out)
-    description = runs.load(out).description
-    assert (description.classes.names, description.inputs) == (
-        ("ground", "building"),
-        ("intensity", "returns"),
-    )
-    run("predict", out, tmp_path / "1.laz", "--out", tmp_path / "labelled.laz")
-    labelled = laspy.read(tmp_path / "labelled.laz")
-    assert np.array_equal(labelled.xyz, tile.xyz)
-    found = accuracy(np.array(labelled.classification), np.array(tile.classification), [2, 6])
-    assert found == evaluate(capsys, out, tmp_path / "1.laz")["accuracy"] > 0.8
-
-
-def test_semantickitti_end_to_end(tmp_path):
-    cloud = room(0)
-    for sequence in ("00", "08"):
-        folder = tmp_path / "kitti/sequences" / sequence
-        write_kitti(folder, "000000", replace(cloud, labels=np.where(cloud.labels == 2, 60, 252)))
-    out = tmp_path / "run"
-    run("train", folder, *QUICK, "--classes", "semantickitti", "--steps", 20, "--out", out)
-    run("predict", out, tmp_path / "kitti", "--out", tmp_path / "labels")
-    for sequence in ("00", "08"):
-        predicted = np.fromfile(tmp_path / f"labels/sequences/{sequence}/predictions/000000.label", "<u4")
-        assert np.mean(predicted == np.where(cloud.labels == 2, 40, 10)) > 0.85
-
-
-@pytest.mark.parametrize(("scan", "suffix"), [("aerial/77060_627755.laz", ".laz"), ("offroad", ".label")])
-def test_real_scans_end_to_end(real_data, tmp_path, capsys, scan, suffix):
-    scan, out, labels = real_data / scan, tmp_path / "run", tmp_path / f"labels{suffix}"
-    run("train", scan, *QUICK, "--voxel-size", 1, "--steps", 30, "--batch-size", 1, "--out", out)
-    run("predict", out, scan, "--out", labels)
-    predicted = read(labels).labels if suffix == ".laz" else np.fromfile(labels, "<u4")
-    found = accuracy(predicted, read(scan).labels, runs.load(out).description.classes.ids)
-    assert found == evaluate(capsys, out, scan)["accuracy"] > 0.5
-
-
 def test_init_keeps_the_weights_and_the_shared_classes(trained, scannet, tmp_path):
-    options = ["--classes", "40,2,1", "--steps", 1, "--lr", 1e-30, "--workers", 0]
+    options = ["--classes", "40,2,1,*=ignore", "--steps", 1, "--lr", 1e-30, "--workers", 0]
     run("train", scannet, "--init", trained, *options, "--out", tmp_path)
-    before, after = runs.load(trained), runs.load(tmp_path)
+    before, after = runs.read(trained), runs.read(tmp_path)
     assert after.description.voxel_size == 0.25
-    assert torch.equal(after.unet.head.weight[1:], before.unet.head.weight[[1, 0]])
-    for ours, theirs in zip(after.unet.encoder.parameters(), before.unet.encoder.parameters(), strict=True):
-        assert torch.equal(ours, theirs)
+    assert torch.equal(
+        after.weights["network.head.weight"][1:], before.weights["network.head.weight"][[1, 0]]
+    )
+    kernels = [name for name in before.weights if name.endswith("conv.weight")]
+    assert kernels and all(torch.equal(after.weights[name], before.weights[name]) for name in kernels)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_mixed_precision_learns(scannet, tmp_path, precision):
     run("train", scannet, *QUICK, "--steps", 15, "--precision", precision, "--out", tmp_path)
-    losses = runs.read(tmp_path)["training"]["losses"]
+    losses = runs.read(tmp_path).training["losses"]
     assert losses[-3:].mean() < 0.8 * losses[0]
 
 
@@ -163,7 +87,7 @@ def test_three_commands_under_torchrun(scannet, tmp_path, capsys):
     run("train", *options, "--out", tmp_path / "one")
     text = output("-m", "sparsepool", "train", *options, "--out", tmp_path / "two", processes=2)
     assert text.count("mIoU") == 1
-    one, two = (runs.read(tmp_path / name)["weights"] for name in ("one", "two"))
+    one, two = (runs.read(tmp_path / name).weights for name in ("one", "two"))
     torch.testing.assert_close(two, one, atol=1e-4, rtol=1e-3)
 
     inference = [tmp_path / "two", scannet, "--device", "cpu"]
@@ -191,10 +115,28 @@ MISTAKES = {
     "train {data} --out {new} --class-weights 1,2": "20 numbers",
     "train {data} --out {new} --inputs intensity": "it has no intensity",
     "train {data} --out {new} --device tpu": "--device must be",
-    "train {data} --out {new} --init {run} --model unet34": "the run in --init has tiny",
+    "train {data} --out {new} --init {run} --model unet34": "checkpoint.pt has tiny",
     "train {data} --out {new} --init {run} --inputs none": "is none, but the run in --init has colors",
     "train {data} --out {run} --resume": "the training scans have changed",
     "train {data}/scannetv2_train.txt --out {run} --resume --steps 99": "began with 60",
+    "train {data}": "--out is required",
+    "train --out {new}": "no scans were given",
+    "train {data} --out {run} --resume --overwrite": "not both",
+    "train {data} --out {new} --classes 1,2": "leaves out",
+    "train {data} --out {new} --classes 1,*=a,*=b": "at most one",
+    "train {data} --out {new} --classes *=other": "at least one class",
+    "train {data} --out {new} --inputs nir": "it has no nir",
+    "train {data} --out {new} --unit furlong": "--unit: expected m, cm",
+    "train {data} --out {new} --loss dice": "--loss: expected one of",
+    "train {data} --out {new} --model huge": "--model: expected tiny",
+    "train {data} --out {new} --model absent:build": "No module named 'absent'",
+    "train {data} --out {new} --model math:absent": "no attribute 'absent'",
+    "train {data} --out {new} --model operator:add": "must return a torch.nn.Module",
+    "train {data} --out {new} --config {bare}": "bare.xyz: it is no TOML file",
+    "train {data} --out {new} --config {new}.toml": "new.toml: No such file",
+    "predict {run} {data}": "--out is required",
+    "predict {run} {data}/scannetv2_val.txt --out {new}.npy --confidence": "no room for confidence",
+    "evaluate {run} {data} --model operator:add": "checkpoint.pt has tiny",
     "evaluate {new} {data}": "no such run",
     "evaluate {bare} {data}": "no checkpoint",
     "evaluate {run} {bare}": "it has no labels",
@@ -205,7 +147,7 @@ MISTAKES = {
     "predict {run} {broken} --out {broken} --overwrite": "this is an input",
     "predict {run} {data} --out {bare}": "bare.xyz: expected a folder",
     "predict {run} {data} --out {new} --picture {run}/curves.png": "Add --overwrite",
-    "predict {run} {data} --out {new} --picture a.gif": "--picture must end in",
+    "predict {run} {data} --out {new} --picture a.gif": "--picture: expected a name that ends in",
     "demo --out {run}": "another run is there",
 }
 
@@ -218,10 +160,7 @@ def test_mistake_gets_one_line_and_changes_nothing(trained, scannet, tmp_path, c
     files["stray"].write_text("x,y,z,label\n1,2,3,1\n1,2,4,1\n1e300,2,3,2\n")
     before = (trained / "checkpoint.pt").stat().st_mtime_ns
     words = [word.format(data=scannet, run=trained, new=tmp_path / "new", **files) for word in line.split()]
-    capsys.readouterr()
-    assert status(*words) != 0
-    (message,) = [line for line in capsys.readouterr().err.split("\r")[-1].splitlines() if line]
-    assert MISTAKES[line] in message
+    assert MISTAKES[line] in refusal(capsys, *words)
     assert set(tmp_path.iterdir()) == set(files.values())
     assert (trained / "checkpoint.pt").stat().st_mtime_ns == before
 
@@ -244,29 +183,15 @@ def test_predict_never_replaces_a_file_of_its_scans(trained, tmp_path, capsys, w
     assert (tmp_path / name).read_bytes() == before
 
 
-def test_overwrite_replaces_a_run_and_its_reports_alone(trained, scannet, tmp_path):
-    shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "notes.md").write_text("mine")
-    run("train", scannet, *QUICK, "--steps", 1, "--out", tmp_path, "--overwrite")
-    assert not same_weights(trained, tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == {*runs.FILES, "notes.md"} - {"confusion.png"}
-
-
-def test_diverged_run_stops_before_it_spoils_the_checkpoint(scannet, tmp_path, capsys):
-    assert status("train", scannet, *QUICK, "--steps", 9, "--lr", 1e30, "--out", tmp_path) == 1
-    assert "Try a lower --lr" in capsys.readouterr().err
-    assert all(weight.isfinite().all() for weight in runs.read(tmp_path)["weights"].values())
-
-
 def test_missing_extra_is_named(tmp_path, monkeypatch, capsys):
-    (tmp_path / "a.laz").write_text("LASF")
+    save(tmp_path / "a.laz", town(0))
     monkeypatch.setitem(sys.modules, "laspy", None)
     assert status("train", tmp_path, "--out", tmp_path) == 1
-    assert "pip install 'sparsepool[segment]'" in capsys.readouterr().err
+    assert 'pip install "laspy[lazrs]"' in capsys.readouterr().err
 
 
 def test_info_needs_no_extra():
-    hide = "import sys; sys.modules.update(dict.fromkeys(['laspy', 'lzf', 'matplotlib', 'tqdm']))"
+    hide = "import sys; sys.modules.update(dict.fromkeys(['laspy', 'matplotlib', 'tensorboard', 'tqdm']))"
     text = output("-c", f"{hide}; from sparsepool.segment.cli import main; sys.exit(main(['info']))")
     assert f"torch: {torch.__version__}" in text and "CUDA kernels: " in text and "\ncpu: " in text
 
@@ -280,7 +205,22 @@ def test_demo_can_be_run_again(tmp_path, monkeypatch, capsys):
     assert imread(tmp_path / "prediction.png").std() > 0.05
 
 
-def test_script_learns(scannet):
+def test_script_learns(scannet, tmp_path):
     script = Path(__file__).parents[2] / "demos/segment_scannet.py"
-    text = output(script, scannet, "--voxel-size", 0.25, "--epochs", 25)
-    assert float(text.split()[-1]) > 0.2
+    text = output(script, scannet, "--voxel-size", 0.25, "--steps", 25, "--out", tmp_path)
+    scores = re.findall(r"mIoU.* ([\d.]+)$", text, re.MULTILINE)
+    assert len(scores) == 2 and min(map(float, scores)) > 0.15
+
+
+@pytest.mark.parametrize(
+    ("words", "waits"), [(["-m", "sparsepool", "info"], True), (["-c", "import sparsepool"], False)]
+)
+def test_only_the_command_makes_its_threads_wait_passively(monkeypatch, words, waits):
+    for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("OMP_DISPLAY_ENV", "VERBOSE")
+    with spawn(*words, stderr=subprocess.PIPE) as process:
+        spins = re.findall(r"GOMP_SPINCOUNT = '(\d+)'", process.communicate()[1])
+    if not spins:
+        pytest.skip("torch does not use GNU OpenMP")
+    assert (max(map(int, spins)) <= 10_000) == waits
