@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from .failures import EXPECTED
 from .planning import Plan
@@ -36,7 +36,18 @@ class Batches(Dataset):
         except EXPECTED as error:
             return error
         target = self.description.classes.index(np.concatenate([scan.labels for scan in scans]))
-        return Batch.of(scans, self.description.inputs), torch.from_numpy(target.astype(np.int32))
+        batch, places = Batch.of(scans, self.description.inputs), torch.from_numpy(target.astype(np.int32))
+        try:
+            # Containers have little of it, and a failure in the queue's own thread would hang the run.
+            for values in (
+                (batch.points, *batch.inputs.values(), batch.sample, places) if get_worker_info() else ()
+            ):
+                values.share_memory_()
+        except RuntimeError as error:
+            return OSError(
+                f"the workers have run out of shared memory ({error}). Enlarge it, or lower --workers"
+            )
+        return batch, places
 
     def _draw(self, index: int) -> Scan:
         recipe = self.recipe

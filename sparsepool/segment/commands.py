@@ -16,7 +16,7 @@ from .options import Source, as_toml, build, chosen, parse_options, parse_scans
 from .planning import Plan, make_plan
 from .processes import Process, joined, progress
 from .recipe import Recipe
-from .scans import Scan, find_sources, name_of
+from .scans import CHANNELS, Scan, find_sources, name_of
 from .settings import OPTIONS, Hardware, Inference, Job, Pace, Truth, checked_out
 from .units import unit_name
 
@@ -55,7 +55,7 @@ def train(
             init=process.from_first(lambda: runs.trained(start)) if start else None,
             resumed=resumed,
         )
-        _announce(plan, process)
+        _announce(plan, process, chose_inputs=not (resumed or start or "inputs" in values))
         recipe = {
             "scans": job.scans,
             "val": job.val,
@@ -101,7 +101,7 @@ def _validation_sources(job: Job, truth: Truth) -> list[Source]:
     return find_sources(val, truth.trust_predictions) if val else []
 
 
-def _announce(plan: Plan, process: Process) -> None:
+def _announce(plan: Plan, process: Process, *, chose_inputs: bool) -> None:
     described = plan.model.description
     unit = f" {unit_name(described.unit)}" if described.unit else ""
     process.say(
@@ -109,6 +109,10 @@ def _announce(plan: Plan, process: Process) -> None:
         f"{len(described.classes)} classes, voxels of {described.voxel_size:g}{unit}, "
         f"inputs {', '.join(['heights', *described.inputs])}"
     )
+    for name in CHANNELS if chose_inputs else ():
+        lacking = [each.profile.name for each in (*plan.train, *plan.val) if name not in each.profile.inputs]
+        if 0 < len(lacking) < len(plan.train) + len(plan.val):
+            process.say(f"The input {name} is left out, as it is absent from {lacking[0]}")
     if seen := {summary.digest for summary in plan.train} & {summary.digest for summary in plan.val}:
         process.say(
             f"{len(seen):,} of the validation scans are training scans too, which flatters the scores"

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 import torch
 
 EXPECTED = (ValueError, OSError, MemoryError)  # what a user can mend, unlike a bug
-_NO_MEMORY = re.compile("can't allocate memory|not enough memory|bad_alloc|out of memory")
+# The system kills a loading worker when memory runs out, or its shared memory does.
+_NO_MEMORY = re.compile(
+    "can't allocate memory|not enough memory|bad_alloc|out of memory|signal: (Killed|Bus error)"
+)
 
 
 @contextmanager
@@ -16,7 +19,9 @@ def naming(name: object, advice: str = "Lower --tile-points, or cut the scan int
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, _Named) or not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+        if isinstance(error, _Named) or not (
+            isinstance(error, MemoryError) or _NO_MEMORY.search(f"{error} {error.__cause__}")
+        ):
             raise
         place = "the GPU" if isinstance(error, torch.cuda.OutOfMemoryError) else "the machine"
         raise _Named(f"{name}: {place} is out of memory. {advice}") from error

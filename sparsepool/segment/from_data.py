@@ -52,14 +52,20 @@ def find_scale(summaries: Sequence[Summary], name: str) -> tuple[float, float]:
     return float(means.mean()), math.sqrt(variances.mean() + means.var()) or 1.0
 
 
-def find_spacing(summaries: Sequence[Summary], unit: float | None) -> float | None:
-    """That of the median scan."""
-    spacings = sorted(
-        summary.profile.spacing * conversion(summary.units, unit)[0]
-        for summary in summaries
-        if summary.profile.spacing
+def typical_scan(summaries: Sequence[Summary], unit: float | None) -> Summary:
+    """The one whose spacing is the median."""
+    ranked = sorted(
+        (each for each in summaries if each.pieces), key=lambda each: _spacing(each, unit) or math.inf
     )
-    return float(spacings[(len(spacings) - 1) // 2]) if spacings else None
+    return ranked[(len(ranked) - 1) // 2]
+
+
+def find_spacing(summaries: Sequence[Summary], unit: float | None) -> float | None:
+    return _spacing(typical_scan(summaries, unit), unit)
+
+
+def _spacing(summary: Summary, unit: float | None) -> float | None:
+    return summary.profile.spacing and summary.profile.spacing * float(conversion(summary.units, unit)[0])
 
 
 def largest_piece(summary: Summary, unit: float | None) -> np.ndarray:
@@ -74,7 +80,7 @@ def find_voxel_size(points: np.ndarray) -> float:
     for size in (float(f"{digit}e{power}") for power in range(-3, 4) for digit in (1, 2, 5)):
         if 1.5 * len(distinct(np.round((points - points[0]) / size))) <= len(points):
             return size
-    raise ValueError("the first training scan has too few points to choose a voxel size. Give --voxel-size")
+    raise ValueError("the training scans have too few points to choose a voxel size. Give --voxel-size")
 
 
 def are_rooms(summaries: Sequence[Summary]) -> bool:

@@ -84,6 +84,8 @@ def make_plan(
 
     if resumed:
         model = checkpoints.restore(resumed, builder)
+        if resumed.training["identity"]["digests"] is None:
+            model.description = _completed(model.description, train)
     else:
         source = checkpoints.restore(init, builder) if init else None
         description = _describe(recipe, classes, train, val, source)
@@ -152,14 +154,15 @@ def _describe(
     recipe: Recipe, classes: Classes, train: list[Summary], val: list[Summary], source: Segmenter | None
 ) -> Description:
     """A run that starts from the model `source` keeps its network and its features."""
-    unit, first = from_data.find_unit(train), next(summary for summary in train if summary.pieces)
+    unit = from_data.find_unit(train)
+    typical = from_data.typical_scan(train, unit)
     inputs = from_data.find_inputs(train + val) if recipe.inputs is None else recipe.inputs
     for summary in train:
         check_present(summary.profile, set(inputs) - set(source.description.blank if source else ()))
-    points, voxel_size = from_data.largest_piece(first, unit), recipe.voxel_size
+    points, voxel_size = from_data.largest_piece(typical, unit), recipe.voxel_size
     if voxel_size is None and source:  # the same length, in this run's unit
         unit = unit or source.description.unit
-        scan = first.scan()
+        scan = typical.scan()
         scan = scan._replace(
             points=scan.points * conversion(scan.units, unit), units=Units(unit, unit) if unit else None
         )
@@ -182,6 +185,14 @@ def _describe(
     widths = from_data.find_widths(points, recipe.crop, voxel_size)
     return Description(
         NETWORKS.get(recipe.model), inputs=inputs, minima=widths, planes=widths, offsets=True, **found
+    )
+
+
+def _completed(description: Description, train: list[Summary]) -> Description:
+    """Format 1 left out what its training scans, once they are at hand again, can tell."""
+    blank = tuple(name for name in description.inputs if name not in from_data.find_inputs(train))
+    return replace(
+        description, blank=blank, spacing=from_data.find_spacing(train, None) or description.spacing
     )
 
 

@@ -49,10 +49,11 @@ def predict(
         failed = []
         with progress("labelling", len(jobs), "scan") as bar:
             for path, target in jobs:
-                drawn = picture if path == paths[0] else None
+                wanted = [target, picture if path == paths[0] else None]
+                missing = [None if outputs.resume and file and file.exists() else file for file in wanted]
                 try:
-                    if not (outputs.resume and target.exists() and (drawn is None or drawn.exists())):
-                        _label_file(model, path, target, drawn, outputs, inference, process.dtype)
+                    if any(missing):
+                        _label_file(model, path, missing[0], missing[1], outputs, inference, process.dtype)
                 except EXPECTED as error:
                     if len(paths) == 1:
                         raise
@@ -73,7 +74,7 @@ def predict(
 def _label_file(
     model: Segmenter,
     path: Path,
-    target: Path,
+    target: Path | None,
     picture: Path | None,
     outputs: Outputs,
     inference: Inference,
@@ -81,22 +82,16 @@ def _label_file(
 ) -> None:
     from . import pictures  # It needs the extra `segment`, which `load` and `info` do without.
 
-    classes, names = model.description.classes, ["confidence"] * outputs.confidence
-    check_writable(target, path, classes, field=outputs.field, extra=names)
+    classes, field, names = model.description.classes, outputs.field, ["confidence"] * outputs.confidence
+    if target:
+        check_writable(target, path, classes, field=field, extra=names)
     with naming(path):
         cloud = reader_for(model, inference).cloud(path)
-        labels, confidence, left_out = predict_cloud(model, cloud, str(path), dtype, inference)
-        extra, colors = dict.fromkeys(names, confidence), pictures.palette(classes)[:-1]
-        write_labels(
-            target,
-            path,
-            cloud,
-            labels,
-            classes,
-            keep=left_out,
-            field=outputs.field,
-            extra=extra,
-            colors=colors,
-        )
+        labels, confidence, kept = predict_cloud(model, cloud, str(path), dtype, inference)
+        if target:
+            extra, colors = dict.fromkeys(names, confidence), pictures.palette(classes)[:-1]
+            write_labels(
+                target, path, cloud, labels, classes, keep=kept, field=field, extra=extra, colors=colors
+            )
         if picture:
             pictures.draw_scan(picture, cloud, labels, classes, scan_name(path))

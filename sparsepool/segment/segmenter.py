@@ -80,11 +80,14 @@ class Segmenter(torch.nn.Module):
         intensity = _finite(inputs["intensity"]) if is_local else None
         surroundings = Surroundings(points, sample, described.minima + described.planes, intensity)
         heights = surroundings.heights(described.minima, described.planes)
-        # The ones tell an active site from an empty one, whatever its other features.
-        geometry = [torch.ones_like(heights[:, :1]), heights.sign() * heights.abs().log1p() / 2]
+        # The ones tell an active site from an empty one, whatever its other features. Inputs have lower-case
+        # names, and so cannot take the place of these.
+        features = {
+            "Ones": torch.ones_like(heights[:, :1]),
+            "Heights": heights.abs().log1p() * heights.sign() / 2,
+        }
         if described.offsets:
-            geometry.append((points - points.floor()).float() * 2 - 1)
-        features = {"Geometry": torch.cat(geometry, dim=1)}  # An input's name is in lower case.
+            features["Offsets"] = (points - points.floor()).float() * 2 - 1
         for name in described.inputs:
             values = inputs[name].float()
             if name == "colors":
@@ -100,15 +103,9 @@ class Segmenter(torch.nn.Module):
         self, points: Tensor, features: dict[str, Tensor], sample: Tensor, dtype: torch.dtype
     ) -> Tensor:
         """Each point's logits."""
-        voxels = voxelize(points, torch.cat(list(features.values()), dim=1), 1, sample)
-        with torch.autocast(points.device.type, dtype, enabled=dtype != torch.float32):
-            output = self.network(voxels.tensor)
-        logits = output.features if isinstance(output, SparseTensor) else output
-        if self.description.network is None and not torch.compiler.is_compiling():
-            _check_output(output, voxels.tensor, len(self.description.classes))
+        logits, inverse = self._by_voxel(points, features, sample, dtype)
         # On each device, the one whose gradient adds in a fixed order.
-        logits = logits.float()
-        return logits[voxels.inverse] if logits.is_cuda else logits.index_select(0, voxels.inverse)
+        return logits[inverse] if logits.is_cuda else logits.index_select(0, inverse)
 
     def probabilities(
         self, points: Tensor, inputs: dict[str, Tensor], dtype: torch.dtype = torch.float32, votes: int = 1
@@ -117,8 +114,8 @@ class Segmenter(torch.nn.Module):
         # The divisor is a tensor, since a GPU multiplies by a number's reciprocal, and that rounds otherwise.
         points = points / points.new_tensor([self.description.voxel_size]) + PHASE
         upright = Batch(points, inputs, torch.zeros_like(points[:, 0], dtype=torch.int32))
-        total = points.new_zeros((), dtype=torch.float32)
-        for share in (vote / votes for vote in range(votes)):
+        total = None
+        for share in (turned / votes for turned in range(votes)):
             # The shift makes the votes differ in their voxels' levels too.
             batch = (
                 upright.transformed(turn(2 * math.pi * share)[None], np.full(3, share)) if share else upright
@@ -126,8 +123,22 @@ class Segmenter(torch.nn.Module):
             # Map coordinates may not fit the grid. Whole periods are taken off exactly, so the grid stays
             # anchored to the coordinates, whatever other points the scan has and in whatever order.
             batch = batch._replace(points=batch.points - (batch.points[:1] / PERIOD).floor() * PERIOD)
-            total = total + self(batch.points, self.features(batch), batch.sample, dtype).softmax(1)
-        return total / votes
+            logits, inverse = self._by_voxel(batch.points, self.features(batch), batch.sample, dtype)
+            vote = (logits.softmax(1) / votes).index_select(0, inverse)
+            total = vote if total is None else total + vote
+        assert total is not None
+        return total
+
+    def _by_voxel(
+        self, points: Tensor, features: dict[str, Tensor], sample: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """Each voxel's logits, and each point's voxel."""
+        voxels = voxelize(points, torch.cat(list(features.values()), dim=1), 1, sample)
+        with torch.autocast(points.device.type, dtype, enabled=dtype != torch.float32):
+            output = self.network(voxels.tensor)
+        if self.description.network is None and not torch.compiler.is_compiling():
+            _check_output(output, voxels.tensor, len(self.description.classes))
+        return (output.features if isinstance(output, SparseTensor) else output).float(), voxels.inverse
 
 
 def _unet(in_channels: int, classes: int, description: Description) -> UNet:

@@ -53,7 +53,7 @@ class Surroundings:
         # a heap of missed returns would outweigh all else.
         counts = self.slabs.sums[:, :1]
         self.finest = self.slabs.columns(torch.cat([counts, self.slabs.sums / counts], dim=1), 1)
-        self.column = self.finest.inverse[self.slabs.inverse]  # of each point
+        self.column = self.finest.inverse.index_select(0, self.slabs.inverse)  # of each point
         # A wider one sums its finest columns in the place of the points.
         sums = torch.cat([torch.ones_like(self.finest.sums[:, :1]), self.finest.sums[:, 1:]], dim=1)
         self.wider = {width: self.finest.columns(sums, width // _FINEST) for width in {*widths} - {_FINEST}}
@@ -64,16 +64,19 @@ class Surroundings:
         The first are above the lowest point of the point's own column. The others are above a plane through
         the lowest points of that column and the eight around it, and so stay the same on a slope.
         """
-        points, strays = self.points, ~self._on_surface()[self.slabs.inverse]
+        points, strays = self.points, (~self._on_surface()).to(self.points.dtype)
         finest = _lowest(
-            torch.cat([points, strays[:, None].to(points.dtype)], dim=1), self.column, self.finest
+            [*points.unbind(1), strays.index_select(0, self.slabs.inverse)], self.column, self.finest
         )
         above_minima, above_planes = [], []
         for width in sorted({*minima, *planes}):
             columns, lowest, own, area = self.finest, finest, self.column, torch.ones_like(finest[:, :1])
             if width != _FINEST:
                 columns = self.wider[width]
-                lowest, own = _lowest(finest, columns.inverse, columns), columns.inverse[own]
+                lowest, own = (
+                    _lowest(finest.unbind(1), columns.inverse, columns),
+                    columns.inverse.index_select(0, own),
+                )
                 area = columns.sums[:, :1].to(points.dtype)
             offsets = (points - lowest[:, :3].index_select(0, own)).float()
             if width in minima:
@@ -108,12 +111,12 @@ class Surroundings:
         return (nearby.sign().sum(0) >= _LEAST_SLABS) & (nearby.sum(0) >= _LEAST_SHARE * total)
 
 
-def _lowest(rows: Tensor, column: Tensor, columns: _Cells) -> Tensor:
-    """Each column's lowest row of x, y, z and 1 for a stray. Strays count only if there is nothing else."""
+def _lowest(keys: Sequence[Tensor], column: Tensor, columns: _Cells) -> Tensor:
+    """Each column's lowest point, as x, y, z and 1 for a stray. Strays count only where all are."""
     least, running = {}, torch.ones_like(column, dtype=torch.bool)
-    start = rows.new_full(columns.coords.shape[:1], torch.inf)
+    start = keys[0].new_full(columns.coords.shape[:1], torch.inf)
     for key in (3, 2, 0, 1):  # x and y break ties
-        values = rows[:, key].where(running, torch.inf)
+        values = keys[key].where(running, torch.inf)
         least[key] = start.scatter_reduce(0, column, values, "amin")
         running = values == least[key].index_select(0, column)
     return torch.stack([least[key] for key in range(4)], dim=1)

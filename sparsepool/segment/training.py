@@ -69,10 +69,11 @@ class Trainer:
             if not self.losses:  # Any others are of an earlier run.
                 for name in (runs.BEST, runs.METRICS, runs.CURVES, runs.CONFUSION):
                     (self.folder / name).unlink(missing_ok=True)
-            self._write(runs.RECIPE, recipe_toml)
+            if not (self.losses and (self.folder / runs.RECIPE).exists()):
+                self._write(runs.RECIPE, recipe_toml)
         with signals.deferred() as self.signals:
             try:
-                with naming(self.folder, "Lower --batch-size or --crop"):
+                with naming(self.folder, "Lower --batch-size, --crop or --workers"):
                     timings = self._take_steps(pace)
                 metrics = (self._validate() if self.plan.val else {}) | {"steps": len(self.losses)}
                 self._stop_if_asked()

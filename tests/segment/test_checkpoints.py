@@ -33,7 +33,7 @@ def test_format_1_resumes_under_its_command_and_recipe(tmp_path):
         "train", scan, *TOWN_WORDS, "--classes", "2,6", "--steps", 120, "--lr", 0.03, "--out", out, "--resume"
     )
     after = runs.read(out)
-    assert (after.steps, after.recipe.slope, after.description) == (120, 0, before.description)
+    assert (after.steps, after.recipe.slope, after.description.planes) == (120, 0, ())
     assert torch.equal(after.training["losses"][:116], before.training["losses"])
     assert after.training["losses"][116:].max() < 2 * before.training["losses"][-20:].max()
     assert segment.evaluate(out, town(1))["accuracy"] > 0.99

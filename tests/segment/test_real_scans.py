@@ -147,6 +147,11 @@ def test_input_that_is_zero_throughout_is_absent(any_run):
     assert plan([SCAN, zeros]).recipe.inputs == ("intensity",)
 
 
+def test_input_that_some_scans_lack_is_left_out_aloud(tmp_path, capsys):
+    segment.train([SCAN, replace(town(2, 3000), intensity=None)], out=tmp_path, steps=1, **TOWN)
+    assert "intensity is left out, as it is absent from the cloud of 3,000" in capsys.readouterr().out
+
+
 def test_slope_leaves_the_labels_right(surveyed):
     sloped = moved(SCAN, shift=np.outer((SCAN.points - CORNER) @ [0.12, -0.16, 0], [0, 0, 1]))
     assert (

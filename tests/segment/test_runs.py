@@ -222,6 +222,9 @@ def test_bad_tile_does_not_stop_the_others_and_resume_does_the_rest(surveyed, tm
     for tile in tiles[::2]:
         save(tile, town(0))
     run(*command, "--resume")
+    done |= {out / "a.laz": (out / "a.laz").stat().st_ino}
+    run(*command, "--resume", "--picture", tmp_path / "a.png")
+    assert (tmp_path / "a.png").exists()
     assert len(files(out)) == 4 and all(path.stat().st_ino == node for path, node in done.items())
 
 
@@ -248,3 +251,24 @@ def test_exhausted_memory_names_the_file(surveyed, tmp_path, monkeypatch, capsys
         (["train", scan, *TOWN_WORDS, "--out", out], out),
     ]:
         assert f"{name}: the machine is out of memory. Lower" in refusal(capsys, *command)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only forked workers see the patches")
+def test_worker_without_memory_gets_one_line(tmp_path, monkeypatch, capsys):
+    def full(_):
+        raise RuntimeError("No space left on device")
+
+    command = [
+        "train",
+        save(tmp_path / "a.las", town(0)),
+        *TOWN_WORDS,
+        "--workers",
+        1,
+        "--resume",
+        "--out",
+        tmp_path / "run",
+    ]
+    monkeypatch.setattr(torch.Tensor, "share_memory_", full)
+    assert "out of shared memory (No space left" in refusal(capsys, *command)
+    monkeypatch.setattr(torch.Tensor, "share_memory_", lambda _: signal.raise_signal(signal.SIGKILL))
+    assert "out of memory. Lower" in refusal(capsys, *command)
