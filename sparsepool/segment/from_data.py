@@ -2,19 +2,61 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from sparsepool.data import Classes
 from sparsepool.data.layouts import is_scannet
 
+from .description import Description
+from .fine_tuning import same_voxel_size
+from .fitting import check_present
+from .recipe import NETWORKS, UNET34, Recipe
 from .sampling import column, distinct, landmarks
 from .scans import CHANNELS
+from .segmenter import Segmenter
 from .survey import Summary
 from .units import conversion
 
-_ROOM_SPACINGS, _ROOM_WIDTH = (0.002, 0.03), 50  # in metres
+_SCANNET_VOXEL, _ROOM_SPACINGS, _ROOM_WIDTH = 0.02, (0.002, 0.03), 50  # in metres
 _WIDTHS, _WIDEST = (4, 16), 64  # in voxels; see `Surroundings.heights`
+
+
+def describe(
+    recipe: Recipe, classes: Classes, train: list[Summary], val: list[Summary], source: Segmenter | None
+) -> Description:
+    """A run that starts from the model `source` keeps its network and its features."""
+    unit = _find_unit(train)
+    typical = _typical_scan(train, unit)
+    inputs = find_inputs(train + val) if recipe.inputs is None else recipe.inputs
+    for summary in train:
+        check_present(summary.profile, set(inputs) - set(source.description.blank if source else ()))
+    points, voxel_size = _largest_piece(typical, unit), recipe.voxel_size
+    if voxel_size is None and source:
+        unit = unit or source.description.unit
+        voxel_size = same_voxel_size(source, typical.scan(), unit)
+    elif voxel_size is None:
+        like_scannet = recipe.model == UNET34.model and are_rooms(train)
+        voxel_size = _SCANNET_VOXEL / (unit or 1) if like_scannet else find_voxel_size(points)
+
+    scaled = source.description.scales if source else [name for name in inputs if name not in CHANNELS]
+    found: dict[str, Any] = {
+        "classes": classes,
+        "voxel_size": voxel_size,
+        "unit": unit,
+        "spacing": find_spacing(train, unit) or voxel_size,
+        "scales": {name: _find_scale(train, name) for name in scaled},
+    }
+    if source:
+        blank = [name for name in source.description.blank if name not in find_inputs(train)]
+        return replace(source.description, blank=tuple(blank), **found)
+    widths = _find_widths(points, recipe.crop, voxel_size)
+    return Description(
+        NETWORKS.get(recipe.model), inputs=inputs, minima=widths, planes=widths, offsets=True, **found
+    )
 
 
 def class_weights(choice: str, counts: np.ndarray) -> np.ndarray:
@@ -36,7 +78,7 @@ def class_weights(choice: str, counts: np.ndarray) -> np.ndarray:
     return weights
 
 
-def find_unit(summaries: Sequence[Summary]) -> float | None:
+def _find_unit(summaries: Sequence[Summary]) -> float | None:
     """The first that a scan names."""
     return next((summary.units.horizontal for summary in summaries if summary.units), None)
 
@@ -46,13 +88,13 @@ def find_inputs(summaries: Sequence[Summary]) -> tuple[str, ...]:
     return tuple(name for name in CHANNELS if all(name in summary.profile.inputs for summary in summaries))
 
 
-def find_scale(summaries: Sequence[Summary], name: str) -> tuple[float, float]:
+def _find_scale(summaries: Sequence[Summary], name: str) -> tuple[float, float]:
     """The mean and the standard deviation of an input."""
     means, variances = np.array([summary.profile.moments.get(name, (0, 0)) for summary in summaries]).T
     return float(means.mean()), math.sqrt(variances.mean() + means.var()) or 1.0
 
 
-def typical_scan(summaries: Sequence[Summary], unit: float | None) -> Summary:
+def _typical_scan(summaries: Sequence[Summary], unit: float | None) -> Summary:
     """The one whose spacing is the median."""
     ranked = sorted(
         (each for each in summaries if each.pieces), key=lambda each: _spacing(each, unit) or math.inf
@@ -61,14 +103,14 @@ def typical_scan(summaries: Sequence[Summary], unit: float | None) -> Summary:
 
 
 def find_spacing(summaries: Sequence[Summary], unit: float | None) -> float | None:
-    return _spacing(typical_scan(summaries, unit), unit)
+    return _spacing(_typical_scan(summaries, unit), unit)
 
 
 def _spacing(summary: Summary, unit: float | None) -> float | None:
     return summary.profile.spacing and summary.profile.spacing * float(conversion(summary.units, unit)[0])
 
 
-def largest_piece(summary: Summary, unit: float | None) -> np.ndarray:
+def _largest_piece(summary: Summary, unit: float | None) -> np.ndarray:
     """Its points, in the run's unit."""
     piece = max(summary.pieces, key=lambda rows: rows.stop - rows.start)
     return summary.scan().points[piece] * conversion(summary.units, unit)
@@ -93,7 +135,7 @@ def are_rooms(summaries: Sequence[Summary]) -> bool:
     )
 
 
-def find_widths(points: np.ndarray, crop: int, voxel_size: float) -> tuple[int, ...]:
+def _find_widths(points: np.ndarray, crop: int, voxel_size: float) -> tuple[int, ...]:
     """Of the columns. The widest only if three fit a crop, or it would see more in use than in training."""
     width = np.ptp(points[column(points, landmarks(points, 1)[0], crop), :2], axis=0).max() / voxel_size
     return (*_WIDTHS, _WIDEST) if width >= 3 * _WIDEST else _WIDTHS

@@ -7,22 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from sparsepool.data import Classes, Units
+from sparsepool.data import Classes
 
 from . import checkpoints, class_list, from_data
 from .checkpoints import Checkpoint
 from .description import Description
-from .fitting import Fit, check_present, fit
-from .labelling import fit_scan
+from .fine_tuning import take_over
+from .fitting import Fit, fit
 from .options import Source, flag, text
 from .processes import Process
-from .recipe import NETWORKS, UNET34, Builder, Recipe
+from .recipe import UNET34, Recipe
 from .scans import CHANNELS, Reader
 from .segmenter import Segmenter
 from .survey import Summary, Survey, all_labels
 from .units import conversion, parse_units
 
-_SCANNET_VOXEL = 0.02  # metres
 _OUTDOOR_SLOPE = 0.3
 _ADVICE = "To go on with a change, start a new run with --init"
 
@@ -88,11 +87,11 @@ def make_plan(
             model.description = _completed(model.description, train)
     else:
         source = checkpoints.restore(init, builder) if init else None
-        description = _describe(recipe, classes, train, val, source)
+        description = from_data.describe(recipe, classes, train, val, source)
         torch.manual_seed(recipe.seed)
         model = Segmenter(description, builder)
         if source:
-            _take_over(model, source, builder)
+            take_over(model, source, builder)
     description = model.description
     fits = [_fit(description, summary) for summary in (*train, *val)][: len(train)]
     recipe = replace(recipe, inputs=description.inputs, voxel_size=description.voxel_size)
@@ -150,44 +149,6 @@ def _read_with_classes(
     return train, listed, class_list.settle(class_list.parse_list(listed, sources), labels)
 
 
-def _describe(
-    recipe: Recipe, classes: Classes, train: list[Summary], val: list[Summary], source: Segmenter | None
-) -> Description:
-    """A run that starts from the model `source` keeps its network and its features."""
-    unit = from_data.find_unit(train)
-    typical = from_data.typical_scan(train, unit)
-    inputs = from_data.find_inputs(train + val) if recipe.inputs is None else recipe.inputs
-    for summary in train:
-        check_present(summary.profile, set(inputs) - set(source.description.blank if source else ()))
-    points, voxel_size = from_data.largest_piece(typical, unit), recipe.voxel_size
-    if voxel_size is None and source:  # the same length, in this run's unit
-        unit = unit or source.description.unit
-        scan = typical.scan()
-        scan = scan._replace(
-            points=scan.points * conversion(scan.units, unit), units=Units(unit, unit) if unit else None
-        )
-        voxel_size = source.description.voxel_size / float(fit_scan(source, scan).scale[0])
-    elif voxel_size is None:
-        like_scannet = recipe.model == UNET34.model and from_data.are_rooms(train)
-        voxel_size = _SCANNET_VOXEL / (unit or 1) if like_scannet else from_data.find_voxel_size(points)
-
-    scaled = source.description.scales if source else [name for name in inputs if name not in CHANNELS]
-    found: dict[str, Any] = {
-        "classes": classes,
-        "voxel_size": voxel_size,
-        "unit": unit,
-        "spacing": from_data.find_spacing(train, unit) or voxel_size,
-        "scales": {name: from_data.find_scale(train, name) for name in scaled},
-    }
-    if source:
-        blank = [name for name in source.description.blank if name not in from_data.find_inputs(train)]
-        return replace(source.description, blank=tuple(blank), **found)
-    widths = from_data.find_widths(points, recipe.crop, voxel_size)
-    return Description(
-        NETWORKS.get(recipe.model), inputs=inputs, minima=widths, planes=widths, offsets=True, **found
-    )
-
-
 def _completed(description: Description, train: list[Summary]) -> Description:
     """Format 1 left out what its training scans, once they are at hand again, can tell."""
     blank = tuple(name for name in description.inputs if name not in from_data.find_inputs(train))
@@ -200,27 +161,6 @@ def _fit(description: Description, summary: Summary) -> Fit:
     is_settled = summary.units is not None and description.unit is not None
     profile = summary.profile._replace(spacing=None) if is_settled else summary.profile
     return fit(description, profile, conversion(summary.units, description.unit))
-
-
-def _take_over(model: Segmenter, source: Segmenter, builder: Builder | None) -> None:
-    """All of another model's weights, but of its head only the entries for classes that both have."""
-    theirs, ours = source.description.classes.ids, model.description.classes.ids
-    # The head is what grows in a network with one class more.
-    more = Classes(tuple(range(len(ours) + 1)), ("",) * (len(ours) + 1))
-    wider = Segmenter(replace(model.description, classes=more), builder).state_dict()
-    weights = source.state_dict()
-    for name, fresh in model.state_dict().items():
-        for axis in range(fresh.ndim):
-            if fresh.shape[axis] == len(ours) != wider[name].shape[axis]:
-                old, new = weights[name].unbind(axis), fresh.unbind(axis)
-                if new[0].shape == old[0].shape:
-                    entries = [
-                        old[theirs.index(i)] if i in theirs else new[place] for place, i in enumerate(ours)
-                    ]
-                    weights[name] = torch.stack(entries, axis)
-        if weights[name].shape != fresh.shape:
-            weights[name] = fresh
-    model.load_state_dict(weights)
 
 
 def _typed(value: Any) -> str:
