@@ -6,6 +6,7 @@ No module includes a torch header, so one build serves every torch version and b
 import os
 import platform
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -122,7 +123,7 @@ class Module(Extension):
     def __init__(self, backend: str, commands: dict[Path, list[str]], link: list[str], *defines: str) -> None:
         super().__init__(f"sparsepool.kernels._{backend}", sources=[])
         includes = [f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))]
-        bindings = [*CXX, *COMMON, *HOST, "-O1", *includes, f"-DSPARSEPOOL_MODULE=_{backend}", *defines]
+        bindings = [*CXX, *COMMON, *HOST, "-O1", "-I.", *includes, f"-DSPARSEPOOL_MODULE=_{backend}", *defines]
         self.backend = backend
         self.commands = {CSRC / "bindings" / "module.cpp": bindings, **commands}
         self.link = link
@@ -182,6 +183,7 @@ class BuildWithNinja(build_ext):
         flags = zlib.crc32(shlex.join(CXXFLAGS).encode())
         folder = CSRC.parent / "build" / f"ninja-{sys.implementation.cache_tag}-{flags:x}"
         folder.mkdir(parents=True, exist_ok=True)
+        runpy.run_path(str(CSRC / "bindings" / "declare.py"))["write"](folder)
         (folder / "build.ninja").write_text(NINJA_RULES + "".join(map(self.steps, self.extensions)))
         program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
         jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))

@@ -1,6 +1,6 @@
 """Fast, reproducible sparse convolution for PyTorch."""
 
-from sparsepool import _command_threads, functional, models, nn, rules  # noqa: F401
+from sparsepool import _command_threads, functional, models, nn, pytree, rules  # noqa: F401
 from sparsepool.tensor import SparseTensor, cat, collate
 from sparsepool.voxels import coalesce, voxelize
 

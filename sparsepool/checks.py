@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from sparsepool.kernels.backends import KERNEL_DTYPES
+from sparsepool.kernels.tables import INT32
+from sparsepool.kernels.tracing import constant, tracing
 
-INT32, INT64 = range(-(2**31), 2**31), range(-(2**63), 2**63)
+INT64 = range(-(2**63), 2**63)
 FLOATS = KERNEL_DTYPES | {torch.float64}
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -49,7 +51,7 @@ def check_device(name: str, value: Tensor, owner: str, expected: Tensor) -> None
 
 
 def check_channels(name: str, channels: int) -> int:
-    if channels >= INT32.stop:
+    if isinstance(channels, int) and channels >= INT32.stop:
         raise ValueError(f"{name} has {channels} channels; expected under 2^31.")
     return channels
 
@@ -84,6 +86,7 @@ def check_number(name: str, value: Any, least: float = -_FLOAT32_MAX, most: floa
     # The abstract class is slow to test, so it is last.
     if not isinstance(value, float | int | numbers.Real):
         raise TypeError(f"{name} is {value!r}; expected a number.")
+    value = constant(value) if isinstance(value, float) else value
     if not least <= (value if isinstance(value, int) else float(value)) <= most:
         raise ValueError(f"{name} is {value}; expected a finite number from {least:g} to {most:g}.")
     return float(value)
@@ -100,6 +103,14 @@ def check_integer(name: str, value: Any, least: int = INT32[0], most: int = INT3
     if not least <= number <= most:
         raise ValueError(f"{name} is {number}; expected an integer from {least} to {most}.")
     return number
+
+
+def check_size(name: str, value: Any, least: int = INT32[0], most: int = INT32[-1]) -> int:
+    """As `check_integer`, but in a traced program a symbol stays one, so that it may differ at each call."""
+    if tracing() and isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
+        torch._check_value(value >= least, lambda: f"{name} must be at least {least}.")
+        return value  # type: ignore[return-value]
+    return check_integer(name, value, least, most)
 
 
 def check_groups(in_channels: Any, out_channels: Any, groups: Any) -> tuple[int, int, int]:

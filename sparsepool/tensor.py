@@ -1,19 +1,16 @@
 """SparseTensor: a row of features on each active site."""
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import register_pytree_node
 
-from sparsepool.checks import FLOATS, check_channels, check_floats, check_integer, check_tensor
-from sparsepool.kernels.eager import eager
-from sparsepool.kernels.tables import Box
-from sparsepool.rules.geometry import MAX_DIMS, check_box
-from sparsepool.rules.site_list import SiteList
+from sparsepool.checks import FLOATS, check_channels, check_floats, check_size, check_tensor
+from sparsepool.kernels.sites import check_equal_sites, true_places
+from sparsepool.kernels.tracing import differ, tracing
+from sparsepool.rules.geometry import MAX_DIMS
 from sparsepool.rules.sites import Sites, Step, make_sites
 
 # Those that torch can index, join and add.
@@ -31,7 +28,7 @@ def check_features(features: Tensor, coords: Tensor) -> None:
     if not isinstance(features, Tensor) or features.layout != torch.strided or features.dtype not in _TYPES:
         _check_type("features", features)
     shape = features.shape
-    if len(shape) != 2 or shape[0] != coords.shape[0]:
+    if len(shape) != 2 or differ((shape[0],), (coords.shape[0],)):
         raise ValueError(f"features must be [{coords.shape[0]}, channels], a row a site; got {list(shape)}.")
     check_channels("features", shape[1])
     if features.device != coords.device:
@@ -52,7 +49,6 @@ class SparseTensor:
     _sites: Sites
     _steps: tuple[Step, ...]  # The way back up, for inverse layers.
 
-    @eager
     def __init__(
         self,
         features: Tensor,
@@ -68,13 +64,13 @@ class SparseTensor:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "features":
-            check_features(value, self.coords)
-        super().__setattr__(name, value)
+            check_features(value, self._sites.coords)
+        object.__setattr__(self, name, value)
 
     @property
     def coords(self) -> Tensor:
-        """int32 `[N, 1 + D]`. Tables are cached on them, so do not write to them."""
-        return self._sites.list.coords
+        """int32 `[N, 1 + D]`. A write to them moves every tensor on these sites."""
+        return self._sites.hand_out()
 
     @property
     def spatial_shape(self) -> tuple[int, ...] | None:
@@ -87,13 +83,13 @@ class SparseTensor:
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features on the same sites, with the same cached tables."""
         sites = self._sites
-        check_features(features, sites.list.coords)
+        check_features(features, sites.coords)
         return on_sites(features, sites, self._steps)
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
         """As `Tensor.to` for the features. The sites follow them to their device."""
         features = self.features.to(*args, **kwargs)
-        if features.device == self.coords.device:
+        if features.device == self._sites.coords.device:
             return on_sites(features, self._sites, self._steps)
         non_blocking = kwargs.get("non_blocking", any(arg is True for arg in args))
         return self._moved(features, lambda coords: coords.to(features.device, non_blocking=non_blocking))
@@ -102,31 +98,26 @@ class SparseTensor:
         """A copy in page-locked memory, as DataLoader makes with `pin_memory=True`."""
         return self._moved(self.features.pin_memory(), Tensor.pin_memory)
 
-    @eager
     def _moved(self, features: Tensor, move: Callable[[Tensor], Tensor]) -> "SparseTensor":
-        def moved(sites: Sites) -> Sites:
-            return Sites(sites.list.moved(move(sites.coords)), sites.spatial_shape, sites.batch_size)
-
-        steps = tuple(Step(geometry, moved(sites)) for geometry, sites in self._steps)
-        return on_sites(features, moved(self._sites), steps)
+        steps = tuple([Step(geometry, sites.on(move(sites.coords))) for geometry, sites in self._steps])
+        return on_sites(features, self._sites.on(move(self._sites.coords)), steps)
 
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
         if not isinstance(other, SparseTensor):
             return NotImplemented
-        check_same_sites("the operands of +", self._sites, other._sites)
-        if self.features.shape != other.features.shape:
+        theirs = features_on("the operands of +", self._sites, other)
+        if self.features.shape[1] != theirs.shape[1]:
             channels = f"{self.features.shape[1]} and {other.features.shape[1]}"
             raise ValueError(f"the operands of + must have equal channel counts, got {channels}.")
-        return on_sites(self.features + other.features, self._sites, self._steps)
+        return on_sites(self.features + theirs, self._sites, self._steps)
 
-    @eager
     def dense(self) -> Tensor:
         """`[B, C, *spatial_shape]`, with 0 where no site is active."""
         if self.spatial_shape is None:
             raise ValueError("dense() needs a spatial_shape, and this tensor's grid has no edges.")
-        self._sites.check_inside()
+        coords = self._sites.current().checked_coords()
         dense = self.features.new_zeros((self.batch_size, self.features.shape[1], *self.spatial_shape))
-        dense.movedim(1, -1)[self.coords.long().unbind(1)] = self.features
+        dense.movedim(1, -1)[coords.long().unbind(1)] = self.features
         return dense
 
     @staticmethod
@@ -135,7 +126,7 @@ class SparseTensor:
         _check_type("t", t)
         if not 3 <= t.dim() <= 2 + MAX_DIMS:
             raise ValueError(f"t must be [B, C, *shape] with 1 to {MAX_DIMS} axes, got {list(t.shape)}.")
-        coords = (t != 0).any(1).nonzero()
+        coords = true_places((t != 0).any(1))
         return SparseTensor(t.movedim(1, -1)[coords.unbind(1)], coords, t.shape[2:], t.shape[0], check=False)
 
     def __repr__(self) -> str:
@@ -149,23 +140,13 @@ class SparseTensor:
 def on_sites(features: Tensor, sites: Sites, steps: tuple[Step, ...] = ()) -> SparseTensor:
     """A tensor from parts that are known to fit."""
     x = object.__new__(SparseTensor)
-    parts = x.__dict__
-    parts["features"], parts["_sites"], parts["_steps"] = features, sites, steps
+    if torch.compiler.is_dynamo_compiling():
+        x._sites, x._steps = sites, steps
+        object.__setattr__(x, "features", features)
+    else:
+        parts = x.__dict__
+        parts["features"], parts["_sites"], parts["_steps"] = features, sites, steps
     return x
-
-
-def _from_leaves(leaves: Iterable[Any], context: tuple[Sites, tuple[Step, ...]]) -> SparseTensor:
-    (features,) = leaves
-    x = on_sites(features, *context)
-    if not isinstance(features, Tensor):
-        return x
-    if features.device != x.coords.device:
-        x = x._moved(features, lambda coords: coords.to(features.device))
-    return x.with_features(features)
-
-
-# Activation checkpointing looks in here for the GPU whose random numbers it must replay.
-register_pytree_node(SparseTensor, lambda x: ([x.features], (x._sites, x._steps)), _from_leaves)
 
 
 def check_sparse(name: str, x: SparseTensor) -> None:
@@ -178,16 +159,19 @@ def features_of(name: str, value: Any) -> Tensor:
     return check_floats(name, value.features if isinstance(value, SparseTensor) else value)
 
 
-def check_same_sites(name: str, a: Sites, b: Sites) -> None:
-    if a.list is b.list:
-        return
-    if a.coords.device != b.coords.device:
-        raise ValueError(f"{name} must be on one device, got {a.coords.device} and {b.coords.device}.")
-    if not torch.equal(a.coords, b.coords):
-        raise ValueError(
-            f"{name} must have equal coords, row for row; got different ones, "
-            f"{list(a.coords.shape)} and {list(b.coords.shape)}."
-        )
+def features_on(name: str, sites: Sites, x: SparseTensor) -> Tensor:
+    """The features of `x`, once it is seen to lie on `sites`, row for row."""
+    ours, theirs = sites.coords, x._sites.coords
+    if ours is theirs:
+        return x.features
+    if ours.device != theirs.device:
+        raise ValueError(f"{name} must be on one device, got {ours.device} and {theirs.device}.")
+    fault = name + " must have equal coords, row for row; got different ones, {} and {}."
+    zero = check_equal_sites(ours, theirs, fault)
+    if not tracing():
+        return x.features
+    # This ties the result to the check, and gives it the other's symbol for its count of rows.
+    return x.features.index_select(0, torch.arange(ours.shape[0], device=ours.device) + zero)
 
 
 def _check_tensors(tensors: Sequence[SparseTensor]) -> None:
@@ -203,34 +187,26 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
     """Join the channels of tensors on the same sites."""
     _check_tensors(tensors)
     first = tensors[0]
-    for x in tensors[1:]:
-        check_same_sites("tensors", first._sites, x._sites)
-    return on_sites(torch.cat([x.features for x in tensors], dim=1), first._sites, first._steps)
+    parts = [features_on("tensors", first._sites, x) for x in tensors]
+    return on_sites(torch.cat(parts, dim=1), first._sites, first._steps)
 
 
-@eager
 def collate(tensors: Sequence[SparseTensor]) -> SparseTensor:
     """Join the samples of tensors into one batch, in order. Its grid is the least that holds theirs."""
     _check_tensors(tensors)
     kinds = {
-        (x._sites.dims, x.features.shape[1], str(x.coords.device), bool(x.spatial_shape)) for x in tensors
+        (x._sites.dims, x.features.shape[1], str(x.features.device), bool(x.spatial_shape)) for x in tensors
     }
     if len(kinds) > 1:
         raise ValueError(
             f"tensors must agree in (axes, channels, device, bounded grid), got {sorted(kinds)}."
         )
-    check_integer("the joined batch_size", sum(x.batch_size for x in tensors), 1)
-    parts, boxes, batch_size = [], [], 0
+    check_size("the joined batch_size", sum([x.batch_size for x in tensors]), 1)
+    parts, batch_size, shape = [], 0, tensors[0].spatial_shape
     for x in tensors:
-        parts.append(torch.cat([x.coords[:, :1] + batch_size, x.coords[:, 1:]], dim=1))
-        if x._sites.list.rows:
-            low, extent = x._sites.list.box()
-            boxes.append(Box((low[0] + batch_size, *low[1:]), extent))
-        batch_size += x.batch_size
-    box = functools.reduce(Box.joined, boxes) if boxes else None
-    if box:
-        check_box("the joined coords", box)
-    shapes = [x.spatial_shape for x in tensors if x.spatial_shape]
-    shape = tuple(map(max, zip(*shapes, strict=True))) or None
-    sites = Sites(SiteList(torch.cat(parts), box=box), shape, batch_size)
-    return on_sites(torch.cat([x.features for x in tensors]), sites)
+        # A batch index that was edited out of range would pass for another tensor's.
+        coords = x._sites.current().checked_coords()
+        parts.append(torch.cat([coords[:, :1] + batch_size, coords[:, 1:]], dim=1))
+        batch_size = batch_size + x.batch_size
+        shape = shape and tuple(map(torch.sym_max, shape, x.spatial_shape or ()))
+    return on_sites(torch.cat([x.features for x in tensors]), Sites(torch.cat(parts), shape, batch_size))

@@ -1,6 +1,5 @@
 """From points to a SparseTensor, and back."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor
 
 from sparsepool.checks import (
-    INT32,
     INT64,
     check_channels,
     check_choice,
@@ -19,15 +17,14 @@ from sparsepool.checks import (
     check_integer,
     check_number,
 )
-from sparsepool.functional.active_pooling import pool_groups
-from sparsepool.kernels.active_pooling import Groups
-from sparsepool.kernels.eager import eager
-from sparsepool.kernels.tables import Box
+from sparsepool.kernels.active_pooling import pool_groups
+from sparsepool.kernels.sites import sort_sites
+from sparsepool.kernels.tables import Groups, Sorted
+from sparsepool.kernels.tracing import differ
+from sparsepool.kernels.voxels import cells_of_points, commonest_labels
 from sparsepool.rules.arrays import as_integers, as_tensor
-from sparsepool.rules.geometry import MAX_DIMS, check_box
-from sparsepool.rules.pooling import distinct_sites
-from sparsepool.rules.site_list import SiteList
-from sparsepool.rules.sites import Sites, make_sites
+from sparsepool.rules.geometry import MAX_DIMS
+from sparsepool.rules.sites import Sites, make_sites, samples_in
 from sparsepool.tensor import SparseTensor, on_sites
 
 _REDUCTIONS = ("mean", "sum", "max", "first", "last")
@@ -47,7 +44,6 @@ class Voxels:
         return Voxels(self.tensor.pin_memory(), self.inverse.pin_memory(), labels)
 
 
-@eager
 def voxelize(
     points: Tensor | np.ndarray,
     features: Tensor | np.ndarray,
@@ -74,23 +70,31 @@ def voxelize(
     ignore_index = check_integer("ignore_index", ignore_index, INT64[0], INT64[-1])
     device = _shared_device(points=points, features=features, batch=batch, labels=labels)
     points = as_tensor("points", points)
-    if points.ndim != 2 or not 1 <= points.shape[1] <= MAX_DIMS or len(points) not in INT32:
-        raise ValueError(
-            f"points has shape {list(points.shape)}; expected [N, D], N under 2^31, D from 1 to {MAX_DIMS}."
-        )
-    features = _checked_features(as_tensor("features", features), len(points)).to(device)
+    if points.ndim != 2 or not 1 <= points.shape[1] <= MAX_DIMS:
+        raise ValueError(f"points has shape {list(points.shape)}; expected [N, D], D from 1 to {MAX_DIMS}.")
+    count = points.shape[0]
+    features = _checked_features(as_tensor("features", features), count).to(device)
     if batch is not None:
-        batch = _per_point("batch", batch, len(points)).to(device)
+        batch = _per_point("batch", batch, count).to(device)
     if labels is not None:
-        labels = _per_point("labels", labels, len(points)).to(device)
+        labels = _per_point("labels", labels, count).to(device)
 
-    sites, groups = distinct_sites(_cells(points, _voxel_sizes(voxel_size, points.shape[1]), batch, device))
-    inverse = groups.owners.long()
-    votes = None if labels is None else _commonest(labels.long(), inverse, sites.list.rows, ignore_index)
-    return Voxels(on_sites(_merged(features, groups, reduce), sites), inverse, votes)
+    sizes = _voxel_sizes(voxel_size, points.shape[1])
+    # Apple's GPUs have no float64.
+    points = points.detach() if device.type == "mps" else points.detach().to(device)
+    coords, bounds = cells_of_points(points, batch, sizes)
+    ascending, order, _ = sort_sites(coords.to(device), (), 0, check=False)
+    samples, survey = 1 if batch is None else samples_in(bounds), (Sorted(ascending, order), bounds)
+    sites, groups = Sites(ascending, None, samples, may_repeat=True, survey=survey).distinct()
+    inverse = groups.owners.long()  # type: ignore[union-attr]
+    votes = (
+        None
+        if labels is None
+        else commonest_labels(labels.long(), inverse, sites.coords.shape[0], ignore_index)
+    )
+    return Voxels(on_sites(merged(features, groups, reduce), sites), inverse, votes)
 
 
-@eager
 def coalesce(
     features: Tensor,
     coords: Tensor,
@@ -104,9 +108,9 @@ def coalesce(
     """
     check_choice("reduce", reduce, _REDUCTIONS)
     repeating = make_sites(coords, spatial_shape, batch_size, allow_repeats=True)
-    check_device("features", _checked_features(features, len(coords)), "coords", coords)
-    sites, groups = distinct_sites(repeating)
-    return on_sites(_merged(features, groups, reduce), sites)
+    check_device("features", _checked_features(features, coords.shape[0]), "coords", coords)
+    sites, groups = repeating.distinct()
+    return on_sites(merged(features, groups, reduce), sites)
 
 
 def _shared_device(**arguments: Any) -> torch.device:
@@ -117,7 +121,7 @@ def _shared_device(**arguments: Any) -> torch.device:
 
 
 def _checked_features(features: Tensor, rows: int) -> Tensor:
-    if check_floats("features", features).ndim != 2 or len(features) != rows:
+    if check_floats("features", features).ndim != 2 or differ(features.shape[:1], (rows,)):
         raise ValueError(f"features has shape {list(features.shape)}; expected [{rows}, C].")
     check_channels("features", features.shape[1])
     return features
@@ -125,12 +129,12 @@ def _checked_features(features: Tensor, rows: int) -> Tensor:
 
 def _per_point(name: str, values: Any, points: int) -> Tensor:
     integers = as_integers(name, values)
-    if integers.shape != (points,):
+    if differ(integers.shape, (points,)):
         raise ValueError(f"{name} has shape {list(integers.shape)}; expected [{points}], one for each point.")
     return integers
 
 
-def _voxel_sizes(voxel_size: Any, dims: int) -> list[float]:
+def _voxel_sizes(voxel_size: Any, dims: int) -> tuple[float, ...]:
     given = voxel_size.tolist() if isinstance(voxel_size, Tensor | np.ndarray) else voxel_size
     sizes = [
         check_number("voxel_size", size)
@@ -140,52 +144,15 @@ def _voxel_sizes(voxel_size: Any, dims: int) -> list[float]:
         raise ValueError(
             f"voxel_size is {given}; expected a positive number, or one for each of the {dims} axes."
         )
-    return sizes
+    return tuple(sizes)
 
 
-def _cells(points: Tensor, sizes: list[float], batch: Tensor | None, device: torch.device) -> Sites:
-    """The site of each point, checked with one host read."""
-    rows, dims = points.shape
-    # Each column is contiguous, for its least and greatest. Apple's GPUs have no float64.
-    columns = torch.empty(
-        1 + dims, rows, dtype=torch.float64, device="cpu" if device.type == "mps" else device
-    )
-    columns[0] = 0 if batch is None else batch
-    # The divisor is a tensor, since a GPU multiplies by a number's reciprocal, and that rounds otherwise.
-    columns[1:].copy_(points.detach().T).div_(columns.new_tensor(sizes)[:, None]).floor_()
-    box = _checked_box(columns, points) if rows else None
-    coords = columns.T.to(device, torch.int32, memory_format=torch.contiguous_format)
-    return Sites(SiteList(coords, box=box), None, box.high[0] + 1 if box else 1)
-
-
-def _checked_box(columns: Tensor, points: Tensor) -> Box:
-    low, high = torch.stack([columns.amin(1), columns.amax(1)]).tolist()
-    if low[0] < 0 or high[0] >= INT32[-1]:
-        raise ValueError(f"batch runs from {low[0]:.0f} to {high[0]:.0f}; expected 0 to {INT32[-2]}.")
-    if not all(map(math.isfinite, low + high)):
-        row = int((~columns.isfinite()).any(0).nonzero()[0])
-        raise ValueError(
-            f"points has {points[row].tolist()} at row {row}; expected finite cells. "
-            "Keep only the rows where points.isfinite().all(1)."
-        )
-    box = Box.between(map(int, low), map(int, high))
-    check_box("the batch indices and the cells points / voxel_size", box)
-    return box
-
-
-def _merged(features: Tensor, groups: Groups, reduce: str) -> Tensor:
-    if reduce in ("first", "last"):
-        entries = groups.starts[:-1] if reduce == "first" else groups.starts[1:] - 1
-        return features.index_select(0, groups.order[entries])
-    return pool_groups(features, groups, reduce)
-
-
-def _commonest(labels: Tensor, inverse: Tensor, voxels: int, ignore_index: int) -> Tensor:
-    classes, ranks = labels.unique(return_inverse=True)
-    pairs, votes = (inverse * len(classes) + ranks).unique(return_counts=True)
-    voxel, label = pairs // len(classes), classes[pairs % len(classes)]
-    votes = votes * (label != ignore_index)
-    blank = inverse.new_zeros(voxels)
-    leads = votes == blank.scatter_reduce(0, voxel, votes, "amax")[voxel]
-    leaders = blank.index_add(0, voxel, leads.long())
-    return blank.index_add(0, voxel, label * leads).where(leaders == 1, ignore_index)
+def merged(features: Tensor, groups: Groups, reduce: str) -> Tensor:
+    """One row for each group."""
+    if reduce not in ("first", "last"):
+        return pool_groups(features, groups, reduce).out
+    order, starts, _ = groups
+    assert order is not None and starts is not None
+    count = starts.shape[0] - 1
+    entries = starts.narrow(0, 0, count) if reduce == "first" else starts.narrow(0, 1, count) - 1
+    return features.index_select(0, order.index_select(0, entries))

@@ -31,13 +31,22 @@ def device(request):
     name, switches = PATHS[request.param]
     with backends.switched(**switches):
         if not backends.switches.portable:
-            assert backends.serves_device(torch.empty(0, device=name)), "the kernels are not built"
+            assert backends.serves(torch.empty(0, device=name)), "the kernels are not built"
         yield torch.device(name)
 
 
 @pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=lambda dtype: str(dtype)[6:])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture
+def allow_tf32():
+    """Sets torch's flag for one test. It is no real attribute, so monkeypatch cannot put it back."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.allow_tf32
+    yield lambda allowed: setattr(matmul, "allow_tf32", allowed)
+    matmul.allow_tf32 = before
 
 
 @pytest.fixture

@@ -3,10 +3,11 @@ import copy
 import pytest
 import torch
 from dense import exact
-from sites import random_tensor
+from sites import line, random_tensor
 from tolerance import assert_close
 
 import sparsepool as sp
+from sparsepool.compat import spconv
 
 
 def norm_and_twin(channels, device, **options):
@@ -111,7 +112,7 @@ def test_convert_keeps_parameters_modes_and_keys():
     keys, parameters = list(model.state_dict()), list(model.parameters())
     for _ in range(2):
         model = sp.nn.SyncBatchNorm.convert(model)
-        assert [type(norm) for norm in model] == [sp.nn.SyncBatchNorm] * 2
+        assert all(isinstance(norm, sp.nn.SyncBatchNorm) for norm in model)
         assert [(norm.training, norm.eps) for norm in model] == [(True, 0.5), (False, 1e-5)]
         assert list(model.state_dict()) == keys
         assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
@@ -140,3 +141,35 @@ def test_bad_input_is_refused_before_the_statistics_move(x, error, message):
         norm(x)
     assert not norm.running_mean.any()
     assert norm.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("kind", [sp.nn.BatchNorm, sp.nn.SyncBatchNorm])
+def test_a_hook_on_the_child_fires(kind):
+    norm, x, seen = kind(1), line([1, 2, 3]), []
+    model = sp.nn.Sequential(sp.nn.SubmanifoldConv1d(1, 1, 1), norm, torch.nn.ReLU())
+    expected = model(x).features
+    norm.state.register_forward_hook(lambda _, inputs, out: seen.append(out.shape))
+    assert_close(model(x).features, expected)
+    norm(x)
+    assert seen == [(3, 1)] * 2
+
+
+def test_converted_norms_name_their_parameters_as_their_state_and_take_their_own_tensors():
+    model = torch.nn.ModuleList([sp.nn.BatchNorm(1), torch.nn.BatchNorm1d(1), spconv.SparseBatchNorm(1)])
+    names, x = list(dict(model.named_parameters())), line([1, 3])
+    for _ in range(2):
+        model = sp.nn.SyncBatchNorm.convert(model)
+        assert list(dict(model.named_parameters())) == names
+        assert set(model.state_dict()) == {*names, *dict(model.named_buffers())}
+        for run in model[2], spconv.SparseSequential(model[2]):
+            y = run(spconv.SparseConvTensor(x.features, x.coords, [2], 1))
+            assert y.features.flatten().tolist() == pytest.approx([-1, 1], abs=1e-4)
+
+
+def test_convert_refuses_to_drop_a_forward():
+    class Doubled(torch.nn.BatchNorm1d):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    with pytest.raises(TypeError, match="Doubled has a forward of its own"):
+        sp.nn.SyncBatchNorm.convert(Doubled(3))

@@ -164,8 +164,8 @@ def test_mma_sync_matches_dense(half, kind, channels):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("channels", WIDTHS, ids=str)
-def test_tf32_has_the_precision_of_float16(monkeypatch, channels):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+def test_tf32_has_the_precision_of_float16(allow_tf32, channels):
+    allow_tf32(True)
     assert_matches_dense(
         "strided", GEOMETRIES[2], 333, *channels, "cuda", torch.float32, within=torch.float16
     )
@@ -188,8 +188,8 @@ def test_every_tile_of_wgmma_matches_dense(half, channels):
 @pytest.mark.gpu
 @pytest.mark.parametrize("channels", [(32, 32), (64, 64), (96, 96), (128, 128)], ids=str)
 @pytest.mark.parametrize("math", ["float16", "bfloat16", "float32", "tf32"])
-def test_every_tile_of_mma_matches_dense(monkeypatch, math, channels):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", math == "tf32")
+def test_every_tile_of_mma_matches_dense(allow_tf32, math, channels):
+    allow_tf32(math == "tf32")
     dtype, within = (torch.float32, torch.float16) if math == "tf32" else (getattr(torch, math), None)
     assert_matches_on_one_multiprocessor(300, 5, channels, dtype, wgmma=False, within=within)
 
@@ -352,10 +352,13 @@ def test_autocast_computes_in_its_type_in_either_mode(device, features, training
 @pytest.mark.large
 def test_copies_never_race_with_the_tensor_cores(device, dtype):
     side = 64 if device.type == "cuda" else 8
-    x = sp.SparseTensor.from_dense(torch.ones(1, 128, side, side, side, device=device, dtype=dtype))
-    weight = torch.full((128, 2, 2, 2, 128), 1 / 64, device=device, dtype=dtype)
+    # Small integers keep every sum exact, and each row differs, so a stale or misplaced one shows.
+    grid = torch.randint(1, 4, (1, 128, side, side, side), device=device).to(dtype)
+    weight = ((torch.rand(128, 2, 2, 2, 128, device=device) < 0.05) * 1.0).to(dtype)
+    expected = torch.conv3d(grid.double(), weight.movedim(-1, 1).double(), stride=2)
+    x = sp.SparseTensor.from_dense(grid)
     for _ in range(5):
-        assert sp.functional.conv(x, weight, stride=2).features.unique().tolist() == [16]
+        assert torch.equal(sp.functional.conv(x, weight, stride=2).dense().double(), expected)
 
 
 @pytest.mark.parametrize(

@@ -76,9 +76,10 @@ def test_groups_of_any_width_match_dense(device, dtype, kind, groups, inputs, ou
     assert_matches_dense(kind, geometry, 100, groups * inputs, groups * outputs, device, dtype, groups)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_many_groups_take_few_launches(monkeypatch, device):
-    calls, conv = [], conv_kernels.conv
-    monkeypatch.setattr(conv_kernels, "conv", lambda *args: calls.append(None) or conv(*args))
+    calls, dense = [], conv_kernels._dense
+    monkeypatch.setattr(conv_kernels, "_dense", lambda *args: calls.append(None) or dense(*args))
     sp.nn.SubmanifoldConv1d(256, 256, 3, groups=128, device=device)(random_tensor(9, 256, (9,), device))
     assert 1 <= len(calls) <= 8
 
@@ -141,3 +142,25 @@ def test_repeated_sites_taken_on_trust_do_no_harm(device):
     )
     weight = torch.ones(8, 3, 3, 3, 1, device=device, requires_grad=True)
     assert all(result.isfinite().all() for result in results(x, weight, torch.ones_like(x.features)))
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("groups", [2, 67])
+def test_a_nan_or_an_infinity_stays_in_its_group(device, dtype, groups, poison):
+    x = random_tensor(200, 4 * groups, (12, 12), device, dtype)
+    weight = torch.randn(2 * groups, 3, 3, 4).to(device, dtype).requires_grad_()
+    bias, grad = torch.randn(2 * groups).to(device, dtype), torch.randn(200, 2 * groups).to(device, dtype)
+    x.features.detach()[7, 5] = grad[9, 1] = poison
+    y = sp.functional.submanifold_conv(x, weight, bias, groups=groups).features
+    rows = x.features.detach().double().requires_grad_()
+    parts = zip(
+        rows.chunk(groups, 1), weight.double().chunk(groups), bias.double().chunk(groups), strict=True
+    )
+    apart = [
+        sp.functional.submanifold_conv(x.with_features(part), *others).features for part, *others in parts
+    ]
+    expected = torch.cat(apart, 1)
+    grads = torch.autograd.grad(y, x.features, grad)[0], torch.autograd.grad(expected, rows, grad.double())[0]
+    for ours, theirs in (y, expected), grads:
+        assert torch.equal(ours.isnan(), theirs.isnan())
+        assert_close(ours.where(~ours.isnan(), 0), theirs.where(~theirs.isnan(), 0))

@@ -194,3 +194,17 @@ def test_repeated_sites_taken_on_trust_do_no_harm(device, mode):
 def test_bad_input_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call(random_tensor(10, 3, (4, 4, 4)))
+
+
+@pytest.mark.parametrize("size", [7.0, (7, 7, 7.0), True])
+def test_a_size_of_the_wrong_type_is_refused_though_its_equal_has_been_used(size):
+    x = sp.SparseTensor(torch.ones(1, 1), torch.zeros(1, 4, dtype=torch.int32))
+    for right in 7, 1:
+        sp.nn.MaxPool3d(right)(x), sp.nn.Conv3d(1, 1, right, right)(x)
+    for wrong in (
+        sp.nn.MaxPool3d,
+        lambda size: sp.functional.max_pool(x, size),
+        lambda size: sp.nn.Conv3d(1, 1, size),
+    ):
+        with pytest.raises(TypeError, match="kernel_size"):
+            wrong(size)

@@ -32,7 +32,16 @@ MODULES = [
     ".compat.spconv.ops",
 ]
 # A part imports only from itself and from the levels before its own.
-LEVELS = ["kernels", "checks", "rules", "tensor", "functional", "nn voxels", "models data compat", "segment"]
+LEVELS = [
+    "kernels",
+    "checks",
+    "rules",
+    "tensor",
+    "pytree functional",
+    "nn voxels",
+    "models data compat",
+    "segment",
+]
 
 
 def signature(function, skip=0):

@@ -6,8 +6,10 @@ import torch
 from sites import random_coords
 
 import sparsepool as sp
-from sparsepool.functional.routes import submanifold_route
-from sparsepool.kernels import backends, rules
+from sparsepool.kernels import backends, search
+from sparsepool.kernels.conv import Wanted
+from sparsepool.rules.geometry import submanifold_geometry
+from sparsepool.rules.links import plan
 
 INT32_MAX = 2**31 - 1
 
@@ -155,9 +157,10 @@ def test_the_gpu_sorts_as_the_cpu_does_with_many_items_a_thread(rows, multiproce
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [200, 2048, 5000])
 def test_tiles_hold_every_link_and_a_chunk_ends_with_its_heaviest(monkeypatch, rows):
-    monkeypatch.setattr(rules, "_CHUNK_BITS", 11)
+    monkeypatch.setattr(search, "_CHUNK_BITS", 11)
     coords = random_coords(rows, (30, 30, 30)).cuda()
-    tiles = submanifold_route(sp.SparseTensor(coords, coords), 3, 1).links.tiles()
+    sites = sp.SparseTensor(coords, coords)._sites
+    tiles = plan(sites, sites, submanifold_geometry(3, 3, 1), False, Wanted("tiles")).table
     assert torch.equal(tiles.rows.sort().values, torch.arange(rows).to(coords))
     used = (tiles.used >> torch.arange(27).to(coords)[:, None]) % 2
     neighbors = tiles.neighbors.where(used.repeat_interleave(64, 1) == 1, -1)[:, :rows]

@@ -1,7 +1,8 @@
 """Each `on_rank_*` function runs in every process of a group. On a GPU the gloo ranks share the card."""
 
 import copy
-from collections import Counter
+from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ from ranks import ranks
 from sites import random_coords
 from tolerance import assert_close
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparsepool as sp
 from sparsepool.compat import mmcv
@@ -153,17 +153,17 @@ class Network(sp.nn.SparseModule):
         return x.with_features(self.plain(x.features))
 
 
-class Collectives(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = Counter()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.seen[operator.namespace] += 1
-        return operator(*args, **kwargs or {})
+class Collectives(ExitStack):
+    def __enter__(self):
+        spies = (
+            mock.patch.object(dist, name, wraps=getattr(dist, name)) for name in ("all_gather", "all_reduce")
+        )
+        self.spies, self.taken = [self.enter_context(spy) for spy in spies], 0
+        return self
 
     def take(self):
-        return self.seen.pop("c10d", 0)
+        before, self.taken = self.taken, sum(spy.call_count for spy in self.spies)
+        return self.taken - before
 
 
 def scans(counts):
@@ -273,3 +273,29 @@ def test_mmcv_weights_ranks_equally_or_by_their_length(two_ranks, device, stats_
 def test_mmcv_gives_an_empty_rank_no_weight(two_ranks, device, stats_mode):
     norm, batch = random_norm(mmcv.SyncBatchNorm, 3, stats_mode=stats_mode), uneven((0, 5), (3, 2))
     assert_like_one_norm(two_ranks(on_rank_step, norm, *batch, device), norm, *batch)
+
+
+def penalty_gradient(norm, rows):
+    rows = rows.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(norm(rows).sin().sum(), rows, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), rows)[0]
+
+
+def on_rank_differentiate_twice_and_compile(parts):
+    rows, norm = parts[dist.get_rank()], sp.nn.SyncBatchNorm(3)
+    twice = penalty_gradient(norm, rows)
+    if torch.__version__ >= "2.11":
+        torch.library.opcheck(
+            torch.ops.sparsepool.sum_over_ranks, (torch.ones(3), dist.group.WORLD.group_name)
+        )
+        norm = torch.compile(norm, fullgraph=True, dynamic=True, backend="aot_eager")
+    return twice, torch.autograd.grad(norm(rows.requires_grad_()).sin().sum(), rows)[0]
+
+
+def test_second_derivatives_and_the_compiler_see_all_ranks(two_ranks):
+    rows, norm = torch.randn(12, 3), torch.nn.BatchNorm1d(3).double()
+    found = two_ranks(on_rank_differentiate_twice_and_compile, [rows[:5].clone(), rows[5:].clone()])
+    twice, once = map(torch.cat, zip(*found, strict=True))
+    rows = rows.double().requires_grad_()
+    assert_close(twice, penalty_gradient(norm, rows.detach()))
+    assert_close(once, torch.autograd.grad(norm(rows).sin().sum(), rows)[0])

@@ -1,5 +1,7 @@
 import copy
 import pickle
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -116,3 +118,43 @@ def test_to_moves_sites_and_casts_features_alone(device):
     assert (moved.features.dtype, moved.coords.dtype) == (torch.float16, torch.int32)
     assert moved.coords.device.type == device.type
     assert torch.equal(moved.dense().cpu(), x.dense().half())
+
+
+def through_numpy(coords):
+    return coords.numpy() if coords.is_cpu else coords
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("view", [lambda coords: coords, through_numpy])
+@pytest.mark.parametrize("make", [lambda x: x, lambda x: sp.functional.sum_pool(x, 1)])
+def test_layers_follow_a_write_to_coords(device, mode, view, make):
+    with mode():
+        source = line([1, 2, 4], device)
+        x = make(source)
+        held, shared = view(x.coords), x.with_features(10 * x.features)
+        assert sp.functional.sum_pool(x, 2).features.tolist() == [[3], [4]]
+        held[:, 1:] += 11
+        y = sp.functional.sum_pool(shared, 2)
+        assert (y.coords.tolist(), y.features.tolist()) == ([[0, 5], [0, 6]], [[10], [60]])
+        assert torch.equal(make(source).coords, source.coords)
+        held[0] = held[1]
+        with pytest.raises(ValueError, match="repeated sites"):
+            sp.functional.sum_pool(x, 2)
+
+
+def test_a_target_takes_its_tables_with_it(device):
+    x, up = line([1, 2], device), sp.nn.ConvTranspose1d(1, 1, 2, 2, device=device).requires_grad_(False)
+    target = line([0, 0, 0], device)
+    up(x, target=target)
+    ascending = weakref.ref(target._sites.sorted().coords)
+    del target
+    assert ascending() is None
+
+
+def test_what_the_first_release_pickled_still_opens():
+    x, model = torch.load(Path(__file__).with_name("pickled_format1.pt"), weights_only=False)
+    assert sp.functional.unpool(x).features.tolist() == [[3], [3], [4]]
+    assert list(model.state_dict())[:2] == ["0.state.weight", "0.state.bias"]
+    assert model.eval()(x.features).shape == (2, 1)
+    fresh = sp.nn.SyncBatchNorm.convert(torch.nn.Sequential(sp.nn.BatchNorm(1), torch.nn.BatchNorm1d(1)))
+    fresh.load_state_dict(model.state_dict(), strict=True)

@@ -5,10 +5,10 @@ import io
 import pickle
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
+from networks import Layers as Net
 from sites import random_tensor
 from tolerance import assert_close
 from torch.utils._pytree import tree_map_only
@@ -16,33 +16,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import sparsepool as sp
-from sparsepool.compat import spconv
-
-
-class Net(sp.nn.SparseModule):
-    def __init__(self):
-        super().__init__()
-        self.stem = sp.nn.Sequential(
-            sp.nn.SubmanifoldConv2d(3, 8, 3, bias=False), torch.nn.BatchNorm1d(8), torch.nn.ReLU()
-        )
-        self.block = sp.nn.ConvBlock(sp.nn.SubmanifoldConv2d(8, 8, 3, bias=False), sp.nn.BatchNorm(8))
-        self.down, self.up = sp.nn.Conv2d(8, 8, 3, 2, 1, groups=2), sp.nn.ConvTranspose2d(8, 8, 3, 2, 1)
-        self.bottom = sp.nn.Sequential(
-            sp.nn.MaxPool2d(2),
-            sp.nn.SubmanifoldConv2d(8, 8, 3, groups=8),
-            sp.nn.Unpool2d(),
-            sp.nn.LocalResponseNorm(3),
-            sp.nn.AvgPool2d(2),
-            sp.nn.InverseConv2d(8, 8, 2),
-        )
-        self.pool, self.head = sp.nn.ActivePooling(), torch.nn.Linear(16, 4)
-
-    def forward(self, x):
-        skip = self.stem(x)
-        skip = self.block(skip, skip)
-        y = self.up(self.bottom(self.down(skip)), target=skip)
-        y = sp.cat([y + sp.functional.broadcast(self.pool(y), y), skip])
-        return y.with_features(self.head(y.features.tanh()))
 
 
 def scan(device, rows=150):
@@ -138,7 +111,7 @@ def test_dataloader_workers_give_the_same_batches(start, where):
 def test_hooks_see_every_module_and_change_nothing(device):
     net, x, seen = Net().to(device), scan(device), set()
     expected = results(net, x)
-    modules = set(net.modules()) - {net.block.norm.state}
+    modules = set(net.modules())
     for module in modules:
         module.register_forward_hook(lambda module, *_: seen.add(module))
     assert_all_close(results(net, x), expected)
@@ -190,12 +163,15 @@ def test_checkpointing_gives_the_same_bits(device, reentrant, autocast):
     assert_same(seeded(checkpointed), seeded(net.forward))
 
 
-def test_a_tree_map_reaches_the_features_and_the_sites_follow(device):
-    x = scan("cpu")
-    y = tree_map_only(torch.Tensor, lambda rows: -rows.to(device), {"x": x})["x"]
-    assert_same((y.coords, y.features), (x.coords.to(device), -x.features.to(device)))
+def test_a_tree_has_the_features_and_the_coordinates_as_leaves(device):
+    x = sp.functional.max_pool(scan("cpu"), 2)
+    y = tree_map_only(torch.Tensor, lambda leaf: leaf.to(device, copy=True), {"x": x})["x"]
+    assert_same(sp.functional.unpool(y).features.cpu(), sp.functional.unpool(x).features)
+    assert tree_map_only(torch.Tensor, lambda leaf: leaf, x)._sites is x._sites
     with pytest.raises(ValueError, match="a row a site"):
-        tree_map_only(torch.Tensor, lambda rows: rows[1:], x)
+        tree_map_only(torch.Tensor, lambda leaf: leaf[leaf.is_floating_point() :], x)
+    with pytest.raises(TypeError, match="coords must be integers"):
+        tree_map_only(torch.Tensor, lambda leaf: leaf.half(), x)
 
 
 def test_tables_built_in_inference_mode_serve_training(device):
@@ -246,53 +222,6 @@ def test_inputs_are_left_as_they_were(device):
     before = x.features.detach().clone(), x.coords.clone()
     results(Net().to(device), x)
     assert_same((x.features.detach(), x.coords), before)
-
-
-@pytest.fixture
-def compiler():
-    """A backend that notes the operations it is given."""
-
-    def backend(graph, _):
-        backend.operations += [node.target for node in graph.graph.nodes]
-        return graph
-
-    backend.operations = []
-    torch.compiler.reset()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*(Dynamo|Graph break)")
-        yield backend
-    torch.compiler.reset()
-
-
-def test_a_compiled_net_gives_the_same_bits_and_compiles_what_lies_between_the_layers(device, compiler):
-    net = Net().to(device)
-    twin = copy.deepcopy(net)
-    compiled = torch.compile(twin, backend=compiler)
-    for rows in 150, 90, 120:
-        x = scan(device, rows)
-        assert_same(results(twin, x, compiled), results(net, x))
-    assert_same(twin.state_dict(), net.state_dict())
-    if torch.__version__ >= "2.5":  # The compiler of 2.4 gives up at the `+`.
-        assert "tanh" in compiler.operations
-    assert "new_empty" not in compiler.operations
-
-
-def test_a_compiled_spconv_net_gives_the_same_bits(device, compiler):
-    layers = [spconv.SubMConv2d(3, 8, 3), spconv.SparseMaxPool2d(2), spconv.SparseConv2d(8, 8, 3, 2)]
-    net = torch.nn.Sequential(*layers, spconv.SparseSequential(torch.nn.BatchNorm1d(8))).to(device)
-
-    def run(features, coords):
-        return net(spconv.SparseConvTensor(features, coords, [16, 16], 2)).dense().tanh()
-
-    x = scan(device)
-    assert_same(torch.compile(run, backend=compiler)(x.features, x.coords), run(x.features, x.coords))
-    assert "new_empty" not in compiler.operations
-
-
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_net_compiled_with_its_backward_gives_the_same_results(where, compiler):
-    net, x = Net().to(where), scan(where)
-    assert_all_close(results(net, x, torch.compile(net, backend="aot_eager")), results(net, x))
 
 
 def test_using_the_package_starts_neither_the_compiler_nor_cuda():
@@ -354,3 +283,17 @@ def test_a_training_step_on_cached_tables_replays_as_a_cuda_graph():
         graph.replay()
         assert_all_close(replayed, results(twin, x))
     assert_same(net.state_dict(), twin.state_dict())
+
+
+@pytest.mark.gpu
+def test_a_table_built_in_one_capture_is_not_handed_to_the_next():
+    conv, x = sp.nn.SubmanifoldConv2d(3, 4, 3, device="cuda").requires_grad_(False), scan("cuda")
+    x = x.with_features(x.features.detach())
+    expected = conv(sp.SparseTensor(x.features, x.coords)).features
+    never_run, graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(never_run):
+        conv(x)
+    with torch.cuda.graph(graph):
+        out = conv(x).features
+    graph.replay()
+    assert_same((out, conv(x).features), (expected, expected))

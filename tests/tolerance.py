@@ -8,5 +8,6 @@ def assert_close(actual, expected, dtype=None):
     """Compare with a float64 reference, within the tolerance of `dtype` (by default that of `actual`)."""
     tolerance = TOLERANCE[dtype or actual.dtype]
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
-    scale = expected.abs().max().item() if expected.numel() else 0.0
+    # An infinity must be matched, and must not widen the tolerance of the other values.
+    scale = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0.0
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale)

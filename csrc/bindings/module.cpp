@@ -1,16 +1,8 @@
-// The Python module of one backend. Each kernel becomes `name(device, stream, workers, *fields)`.
+// The Python module of one backend. `bind` gives each kernel of csrc/interface as a function that takes its
+// struct's fields as keywords, and each constant there.
 #include "bindings/scratch.h"
 #include "bindings/unpack.h"
-#include "interface/active_pooling.h"
-#include "interface/batch_norm.h"
-#include "interface/conv.h"
-#include "interface/depthwise.h"
 #include "interface/device.h"
-#include "interface/focal_loss.h"
-#include "interface/local_response_norm.h"
-#include "interface/pooling.h"
-#include "interface/psa_mask.h"
-#include "interface/rules.h"
 
 namespace sparsepool {
 
@@ -24,49 +16,41 @@ using CallScratch = CudaScratch;
 using DeviceGuard = CudaDeviceGuard;
 #endif
 
-template <typename Result, typename Args>
-void bind(py::module_& module, const char* name, Result (*kernel)(const Args&, const Launch&)) {
-  module.def(name, [kernel](int device, uintptr_t stream, int workers, const py::args& fields) {
-    const auto args = unpack<Args>(fields);
-    CallScratch scratch(stream);
+struct Target {
+  int device;
+  uintptr_t stream;
+  int workers;
+  Allocator allocator;
+};
+
+py::object exported(int constant, const Target&) { return py::int_(constant); }
+
+template <typename Args>
+py::object exported(void (*kernel)(const Args&, const Launch&), const Target& target) {
+  return py::cpp_function([kernel, target](const py::kwargs& fields) {
+    Args args{};
+    Unpacker(target.device).read_fields(fields, args);
+    CallScratch scratch(target.allocator, target.stream);
     const py::gil_scoped_release unlocked;
-    const DeviceGuard guard(device);
-    return kernel(args, Launch{device, reinterpret_cast<void*>(stream), workers, &scratch});
+    const DeviceGuard guard(target.device);
+    kernel(args, Launch{target.device, reinterpret_cast<void*>(target.stream), target.workers, &scratch});
   });
 }
 
-#define BIND(kernel) bind(module, #kernel, kernel)
+py::dict bind(int device, uintptr_t stream, int workers, py::object allocate, py::object release) {
+  const Target target{device, stream, workers, {allocate, release}};
+  py::dict all;
+  each_export([&](const char* name, auto thing) { all[name] = exported(thing, target); });
+  return all;
+}
 
 PYBIND11_MODULE(SPARSEPOOL_MODULE, module) {
-  BIND(sort_sites);
-  BIND(reach_sites);
-  BIND(find_neighbors);
-  BIND(list_pairs);
-  BIND(active_pooling);
-  BIND(spread_groups);
-  BIND(read_pooling_table);
-  BIND(softmax_focal_loss);
-  BIND(softmax_focal_loss_grad);
-  BIND(sigmoid_focal_loss);
-  BIND(sigmoid_focal_loss_grad);
-  BIND(local_response_norm);
-  BIND(psa_mask);
-  BIND(batch_moments);
-  BIND(batch_norm);
-  BIND(batch_norm_sums);
-  BIND(batch_norm_grad);
-  BIND(whole_batch_norm);
-  BIND(whole_batch_norm_grad);
-  BIND(conv);
-  BIND(conv_weight_grad);
-  BIND(depthwise);
-  BIND(depthwise_weight_grad);
-  BIND(pooling);
-  BIND(pooling_grad);
+  module.def("bind", bind, py::arg("device"), py::arg("stream"), py::arg("workers"), py::arg("allocate"),
+             py::arg("release"));
 #ifdef SPARSEPOOL_GPUS
-  BIND(cut_into_tiles);
   module.attr("gpus") = SPARSEPOOL_GPUS;
   module.def("device_problem", device_problem);
+  module.def("capture_id", capture_id);
 #endif
 }
 

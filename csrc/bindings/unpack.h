@@ -1,14 +1,17 @@
-// Fills a kernel's argument struct from Python values, field by field in the order of declaration.
+// Fills a kernel's argument struct from Python values, by the names of its fields.
 //
-//   pointer, Floats  <- a tensor or None       DType         <- a torch.dtype
-//   number, enum     <- int, float or bool     Ints, struct  <- a tuple (None clears a struct)
+//   pointer, Floats  <- a tensor of that type, on the kernel's device      enum    <- the value's name
+//   void*            <- a tensor of the call's `dtype`                     Ints    <- a sequence
+//   struct           <- a dict or a named tuple                            number  <- int or float
+//
+// A number, enum or Ints must be given. Any other field is cleared if it is None or left out.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
 #include <string>
 #include <type_traits>
-#include <utility>
+#include <vector>
 
 #include "interface/types.h"
 
@@ -16,62 +19,23 @@ namespace sparsepool {
 
 namespace py = pybind11;
 
-// Looked up once. The references are never dropped, since statics outlive the interpreter.
-inline py::handle name(const char* text) { return PyUnicode_InternFromString(text); }
+// These are looked up once. The references are never dropped, since statics outlive the interpreter.
+inline py::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
 inline py::handle from_torch(const char* text) {
   return py::object(py::module_::import("torch").attr(text)).release();
 }
 
-template <typename T>
-T unpack(py::handle value);
+}  // namespace sparsepool
 
-struct Field {
-  py::handle value;
-
-  template <typename T>
-  operator T() const {
-    return unpack<T>(value);
+#define SPARSEPOOL_FIELD(field, text)              \
+  {                                                \
+    static const py::handle name = interned(text); \
+    visit(name, all.field);                        \
   }
-};
 
-// A struct has as many fields as the longest list that initialises it.
-template <typename T, typename Void, typename... Fields>
-constexpr size_t kFieldCount = sizeof...(Fields) - 1;
-template <typename T, typename... Fields>
-constexpr size_t kFieldCount<T, std::void_t<decltype(T{Fields{}...})>, Fields...> =
-    kFieldCount<T, void, Fields..., Field>;
+#include "declarations.h"  // written by declare.py
 
-template <typename T, size_t... I>
-T unpack_fields(const py::tuple& values, std::index_sequence<I...>) {
-  if (values.size() != sizeof...(I)) {
-    throw py::type_error(py::type_id<T>() + " has " + std::to_string(sizeof...(I)) + " fields, got " +
-                         std::to_string(values.size()));
-  }
-  return T{Field{PyTuple_GET_ITEM(values.ptr(), I)}...};
-}
-
-inline void* unpack_pointer(py::handle tensor) {
-  static const py::handle data_ptr = name("data_ptr");
-  if (tensor.is_none()) return nullptr;
-  const auto address =
-      py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor.ptr(), data_ptr.ptr()));
-  if (!address) throw py::error_already_set();
-  return PyLong_AsVoidPtr(address.ptr());
-}
-
-inline DType unpack_dtype(py::handle dtype) {
-  static const py::handle known[] = {from_torch("float32"), from_torch("float16"), from_torch("bfloat16")};
-  for (int i = 0; i < 3; ++i) {
-    if (dtype.is(known[i])) return static_cast<DType>(i);
-  }
-  throw py::type_error("expected float32, float16 or bfloat16, got " + std::string(py::str(dtype)));
-}
-
-inline Floats unpack_floats(py::handle tensor) {
-  static const py::handle dtype = name("dtype");
-  if (tensor.is_none()) return {};
-  return {unpack_pointer(tensor), unpack_dtype(py::getattr(tensor, dtype))};
-}
+namespace sparsepool {
 
 template <typename T>
 constexpr size_t kIntsCapacity = 0;
@@ -79,27 +43,134 @@ template <int kCapacity>
 constexpr size_t kIntsCapacity<Ints<kCapacity>> = kCapacity;
 
 template <typename T>
-T unpack(py::handle value) {
-  if constexpr (std::is_pointer_v<T>) {
-    return static_cast<T>(unpack_pointer(value));
-  } else if constexpr (std::is_same_v<T, Floats>) {
-    return unpack_floats(value);
-  } else if constexpr (std::is_same_v<T, DType>) {
-    return unpack_dtype(value);
-  } else if constexpr (std::is_enum_v<T>) {
-    return static_cast<T>(value.cast<int>());
-  } else if constexpr (std::is_arithmetic_v<T>) {
-    return value.cast<T>();
-  } else if constexpr (kIntsCapacity<T> > 0) {
-    const auto items = value.cast<py::tuple>();
-    if (items.size() > kIntsCapacity<T>) throw py::type_error("too many values for " + py::type_id<T>());
-    T ints{};
-    for (size_t i = 0; i < items.size(); ++i) ints.values[i] = items[i].cast<int64_t>();
-    return ints;
-  } else {
-    if (value.is_none()) return T{};
-    return unpack_fields<T>(value.cast<py::tuple>(), std::make_index_sequence<kFieldCount<T, void, Field>>{});
+constexpr const char* kTorchType = std::is_same_v<T, int64_t>   ? "int64"
+                                   : std::is_same_v<T, int16_t> ? "int16"
+                                   : std::is_same_v<T, uint8_t> ? "uint8"
+                                   : std::is_integral_v<T>      ? "int32"
+                                                                : "float32";
+
+class Unpacker {
+ public:
+  // The device is a GPU's index, or -1 for the CPU.
+  explicit Unpacker(int device) : device_(device) {}
+
+  template <typename Struct>
+  void read_fields(py::handle source, Struct& all) {
+    const bool is_dict = PyDict_Check(source.ptr());
+    Py_ssize_t known = 0;
+    each_field(all, [&](py::handle name, auto& field) {
+      const py::object value =
+          is_dict ? py::reinterpret_borrow<py::object>(PyDict_GetItem(source.ptr(), name.ptr()))
+                  : py::getattr(source, name);
+      known += static_cast<bool>(value);
+      read(name, value && !value.is_none() ? py::handle(value) : py::handle(), field);
+    });
+    if (is_dict && known != PyDict_Size(source.ptr())) {
+      fail(py::str(py::type_id<Struct>()), "lacks some of the fields {}", py::list(source.attr("keys")()));
+    }
   }
-}
+
+ private:
+  template <typename... Parts>
+  [[noreturn]] static void fail(py::handle name, const char* what, const Parts&... parts) {
+    throw py::type_error("sparsepool: " + std::string(py::str(name)) + " " +
+                         std::string(py::str(what).format(parts...)) + ".");
+  }
+
+  static py::object call(py::handle object, py::handle method) {
+    PyObject* const result = PyObject_CallMethodNoArgs(object.ptr(), method.ptr());
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
+  template <typename T>
+  void read(py::handle name, py::handle value, T& field) {
+    if constexpr (std::is_pointer_v<T>) {
+      using Element = std::remove_const_t<std::remove_pointer_t<T>>;
+      if (value) field = static_cast<T>(address_of(name, value)), check_type<Element>(name, value);
+    } else if constexpr (std::is_same_v<T, Floats>) {
+      if (value) field = {address_of(name, value), float_type(name, dtype_of(value))};
+    } else if constexpr (std::is_same_v<T, bool>) {
+      field = value && value.cast<bool>();
+    } else if constexpr (std::is_class_v<T> && kIntsCapacity<T> == 0) {
+      if (value) read_fields(value, field);
+    } else if (!value) {
+      fail(name, "is missing");
+    } else if constexpr (std::is_same_v<T, DType>) {
+      field = float_type(name, value), check_features_type(name, value);
+    } else if constexpr (std::is_enum_v<T>) {
+      field = static_cast<T>(place_among(name, value, names_of(T{})));
+    } else if constexpr (std::is_arithmetic_v<T>) {
+      field = value.cast<T>();
+    } else {
+      const py::tuple items = py::reinterpret_borrow<py::object>(value);
+      if (items.size() > kIntsCapacity<T>) fail(name, "has over {} values", kIntsCapacity<T>);
+      for (size_t i = 0; i < items.size(); ++i) field.values[i] = items[i].cast<int64_t>();
+    }
+  }
+
+  static int place_among(py::handle name, py::handle value, const std::vector<const char*>& names) {
+    for (size_t i = 0; PyUnicode_Check(value.ptr()) && i < names.size(); ++i) {
+      if (PyUnicode_CompareWithASCIIString(value.ptr(), names[i]) == 0) return static_cast<int>(i);
+    }
+    fail(name, "cannot be {!r}", value);
+  }
+
+  static py::object dtype_of(py::handle tensor) {
+    static const py::handle dtype = interned("dtype");
+    return py::getattr(tensor, dtype);
+  }
+
+  static DType float_type(py::handle name, py::handle dtype) {
+    static const py::handle known[] = {from_torch("float32"), from_torch("float16"), from_torch("bfloat16")};
+    for (int i = 0; i < 3; ++i) {
+      if (dtype.is(known[i])) return static_cast<DType>(i);
+    }
+    fail(name, "is {}; expected float32, float16 or bfloat16", dtype);
+  }
+
+  void check_features_type(py::handle name, py::handle dtype) {
+    if (!features_type_) features_type_ = dtype;
+    if (!dtype.is(features_type_)) fail(name, "is {}; expected {}", dtype, features_type_);
+  }
+
+  template <typename Element>
+  void check_type(py::handle name, py::handle tensor) {
+    const py::object dtype = dtype_of(tensor);
+    if constexpr (std::is_void_v<Element>) {
+      check_features_type(name, dtype);
+    } else {
+      static const py::handle expected = from_torch(kTorchType<Element>);
+      if (!dtype.is(expected)) fail(name, "is {}; expected {}", dtype, expected);
+    }
+  }
+
+  // A fake tensor, or any other that stands for values which it does not hold, has an address all the same.
+  static bool holds_its_values(py::handle value) {
+    static const py::handle tensor = from_torch("Tensor"), hook = interned("__torch_dispatch__");
+    static const py::handle parameter = py::object(from_torch("nn").attr("Parameter")).release();
+    const py::handle type = py::type::handle_of(value);
+    if (type.is(tensor) || type.is(parameter)) return true;
+    return py::isinstance(value, tensor) && py::getattr(type, hook).is(py::getattr(tensor, hook));
+  }
+
+  void* address_of(py::handle name, py::handle tensor) const {
+    static const py::handle data_ptr = interned("data_ptr"), get_device = interned("get_device"),
+                            is_cpu = interned("is_cpu"), numel = interned("numel");
+    if (!holds_its_values(tensor))
+      fail(name, "is a {}; expected a plain tensor", py::type::handle_of(tensor));
+    if (device_ < 0 ? py::getattr(tensor, is_cpu).ptr() != Py_True
+                    : PyLong_AsLong(call(tensor, get_device).ptr()) != device_) {
+      fail(name, "is on {}; expected {}", tensor.attr("device"),
+           device_ < 0 ? "cpu" : "cuda:" + std::to_string(device_));
+    }
+    void* const address = PyLong_AsVoidPtr(call(tensor, data_ptr).ptr());
+    if (!address && call(tensor, numel).cast<int64_t>() > 0) fail(name, "has no memory");
+    return address;
+  }
+
+  int device_;
+  py::handle features_type_;  // of every void*
+};
 
 }  // namespace sparsepool

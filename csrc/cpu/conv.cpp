@@ -38,11 +38,7 @@ class PackedWeight {
         const auto* weight = static_cast<const decltype(zero)*>(args.weight.data);
         for (int64_t k = begin; k < end; ++k) {
           const Panels to = (*this)[args.flip ? offsets - 1 - k : k];
-          if (args.transpose) {
-            pack(weight + k * out_channels_, int64_t{offsets} * out_channels_, 1, to);
-          } else {
-            pack(weight + k * in_channels_, 1, int64_t{offsets} * in_channels_, to);
-          }
+          pack(weight + k * args.strides.offset, args.strides.in, args.strides.out, to);
         }
       });
     });

@@ -148,6 +148,31 @@ void find_runs(const Search& args, int32_t* neighbors, int64_t begin, int64_t en
   }
 }
 
+void find_neighbors(const Search& search, int32_t* neighbors, const Launch& launch) {
+  const Window window(search.geometry, search.geometry.transposed);
+  with_width(search.geometry.dims, [&](auto width) {
+    constexpr int kWidth = decltype(width)::value;
+    parallel_for(search.pitch, kSitesPerTask, launch, [&](int64_t begin, int64_t end) {
+      if (has_runs(search.geometry)) return find_runs<kWidth>(search, neighbors, begin, end);
+      for (int64_t slot = begin; slot < end; ++slot) find_cells<kWidth>(search, neighbors, window, slot);
+    });
+  });
+}
+
+void list_pairs(const Search& search, const int32_t* table, const PairLists& pairs) {
+  int64_t count = pairs.starts[0] = 0;
+  for (int offset = 0; offset < pairs.offsets; ++offset) {
+    const int32_t* neighbors = table + offset * search.pitch;
+    for (int32_t slot = 0; slot < search.slots && count < pairs.capacity; ++slot) {
+      // Always write, and keep it only if it is a pair: a branch here would be a coin toss.
+      pairs.inputs[count] = neighbors[slot];
+      pairs.outputs[count] = search.output_rows ? search.output_rows[slot] : slot;
+      count += neighbors[slot] >= 0;
+    }
+    pairs.starts[offset + 1] = count;
+  }
+}
+
 }  // namespace
 
 void sort_sites(const SortSitesArgs& args, const Launch&) {
@@ -174,34 +199,12 @@ void reach_sites(const ReachSitesArgs& args, const Launch& launch) {
   });
 }
 
-void find_neighbors(const FindNeighborsArgs& args, const Launch& launch) {
-  const Search& search = args.search;
-  const Window window(search.geometry, search.geometry.transposed);
-  with_width(search.geometry.dims, [&](auto width) {
-    constexpr int kWidth = decltype(width)::value;
-    parallel_for(search.pitch, kSitesPerTask, launch, [&](int64_t begin, int64_t end) {
-      if (has_runs(search.geometry)) return find_runs<kWidth>(search, args.neighbors, begin, end);
-      for (int64_t slot = begin; slot < end; ++slot) find_cells<kWidth>(search, args.neighbors, window, slot);
-    });
-  });
-}
-
-void list_pairs(const ListPairsArgs& args, const Launch& launch) {
-  const Search& search = args.search;
-  const int offsets = offsets_of(search.geometry);
-  const std::unique_ptr<int32_t[]> table(new int32_t[offsets * search.pitch]);
-  find_neighbors({table.get(), search}, launch);
-  int64_t count = args.starts[0] = 0;
-  for (int offset = 0; offset < offsets; ++offset) {
-    const int32_t* neighbors = &table[offset * search.pitch];
-    for (int32_t slot = 0; slot < search.slots && count < args.capacity; ++slot) {
-      // Always write, and keep it only if it is a pair: a branch here would be a coin toss.
-      args.inputs[count] = neighbors[slot];
-      args.outputs[count] = search.output_rows ? search.output_rows[slot] : slot;
-      count += neighbors[slot] >= 0;
-    }
-    args.starts[offset + 1] = count;
-  }
+void build_table(const BuildTableArgs& args, const Launch& launch) {
+  const int64_t entries = offsets_of(args.search.geometry) * args.search.pitch;
+  const std::unique_ptr<int32_t[]> own(args.neighbors ? nullptr : new int32_t[entries]);
+  int32_t* const neighbors = args.neighbors ? args.neighbors : own.get();
+  find_neighbors(args.search, neighbors, launch);
+  if (args.pairs.starts) list_pairs(args.search, neighbors, args.pairs);
 }
 
 }  // namespace sparsepool

@@ -18,8 +18,8 @@ __global__ void pack_parameters(const Packed args) {
 }
 
 template <typename T, int N>
-struct WeightedSum : Reduction<T, N, Packed> {
-  using Reduction<T, N, Packed>::Reduction;
+struct WeightedSum : ChannelPack<T, N, Packed> {
+  using ChannelPack<T, N, Packed>::ChannelPack;
   using Loaded = Bits<T, N>;
 
   __device__ Loaded load(int row) const { return this->features(row); }

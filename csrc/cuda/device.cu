@@ -53,6 +53,13 @@ std::string device_problem(int device) {
   }
 }
 
+uint64_t capture_id(uintptr_t stream) {
+  cudaStreamCaptureStatus status;
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(reinterpret_cast<cudaStream_t>(stream), &status, &id));
+  return id;
+}
+
 Gpu gpu_of(const Launch& launch) {
   static const std::vector<Gpu> gpus = all_gpus();
   Gpu gpu = gpus[launch.device];

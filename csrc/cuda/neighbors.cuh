@@ -159,12 +159,12 @@ class Column {
 
 // What every Reducer has: its place in the rows, and a float for each of its channels.
 template <typename T, int N, typename Args>
-struct Reduction {
+struct ChannelPack {
   const Args& args;
   const int channel;
   float values[N] = {};
 
-  __device__ Reduction(const Args& args, int channel) : args(args), channel(channel) {}
+  __device__ ChannelPack(const Args& args, int channel) : args(args), channel(channel) {}
 
   template <typename U = T>
   __device__ Column<U, N> column(const void* matrix) const {

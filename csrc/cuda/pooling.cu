@@ -6,8 +6,8 @@ namespace sparsepool {
 namespace {
 
 template <typename T, int N>
-struct WindowSum : Reduction<T, N, PoolingArgs> {
-  using Reduction<T, N, PoolingArgs>::Reduction;
+struct WindowSum : ChannelPack<T, N, PoolingArgs> {
+  using ChannelPack<T, N, PoolingArgs>::ChannelPack;
   using Loaded = Bits<T, N>;
   int count = 0;
 
@@ -31,8 +31,8 @@ struct WindowSum : Reduction<T, N, PoolingArgs> {
 __device__ bool beats(float value, float best) { return !(value <= best) & (best == best); }
 
 template <typename T, int N>
-struct WindowMax : Reduction<T, N, PoolingArgs> {
-  using Reduction<T, N, PoolingArgs>::Reduction;
+struct WindowMax : ChannelPack<T, N, PoolingArgs> {
+  using ChannelPack<T, N, PoolingArgs>::ChannelPack;
   using Loaded = Bits<T, N>;
   Pack<int16_t, N> winners{};
   bool empty = true;
@@ -53,8 +53,8 @@ struct WindowMax : Reduction<T, N, PoolingArgs> {
 };
 
 template <typename T, int N>
-struct MeanShares : Reduction<T, N, PoolingArgs> {
-  using Reduction<T, N, PoolingArgs>::Reduction;
+struct MeanShares : ChannelPack<T, N, PoolingArgs> {
+  using ChannelPack<T, N, PoolingArgs>::ChannelPack;
   struct Loaded {
     Bits<T, N> grad;
     int count;
@@ -71,8 +71,8 @@ struct MeanShares : Reduction<T, N, PoolingArgs> {
 };
 
 template <typename T, int N>
-struct MaxShares : Reduction<T, N, PoolingArgs> {
-  using Reduction<T, N, PoolingArgs>::Reduction;
+struct MaxShares : ChannelPack<T, N, PoolingArgs> {
+  using ChannelPack<T, N, PoolingArgs>::ChannelPack;
   struct Loaded {
     Bits<T, N> grad;
     Bits<int16_t, N> winners;

@@ -13,6 +13,7 @@ namespace sparsepool {
 struct Instructions {
   bool tf32;
   bool wgmma;
+  int capability;  // of the card to plan for, such as 86; 0 for the card itself
 };
 
 // What happens to a sum on its way out: relu(norm(sum + bias) + residual).
@@ -23,17 +24,22 @@ struct Epilogue {
   bool relu;
 };
 
+// How many elements apart a weight's output channels, offsets and input channels lie.
+struct WeightStrides {
+  int64_t out, offset, in;
+};
+
 // out[row] = epilogue(sum over offsets k of W[k] * features[neighbor of row under k]).
-// The input gradient is the same sum over the reverse table, with `transpose`.
+// The input gradient is the same sum over the reverse table, with the weight's channels swapped.
 struct ConvArgs {
   const void* features;  // [input rows, pitch]
   DType dtype;           // of features, out and the residual
   int pitch;
   int in_channels, out_channels;
-  Floats weight;   // [out_channels, offsets, in_channels], rounded to `dtype` before use
-  bool transpose;  // the weight is [in_channels, offsets, out_channels] instead
-  bool flip;       // offset k of the table is offset (offsets - 1 - k) of the weight
-  Table table;     // slots > 0
+  Floats weight;  // [out_channels, offsets, in_channels], rounded to `dtype` before use
+  WeightStrides strides;
+  bool flip;    // offset k of the table is offset (offsets - 1 - k) of the weight
+  Table table;  // slots > 0
   Epilogue epilogue;
   Instructions instructions;
   void* out;  // [slots, out_channels]

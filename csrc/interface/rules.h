@@ -81,34 +81,31 @@ struct Search {
   Geometry geometry;
 };
 
-// Fills a table whose slots are the output sites in sorted order.
-struct FindNeighborsArgs {
-  int32_t* neighbors;  // [offsets, pitch]
-  Search search;
+// CUDA only. Slots with like neighbours share a tile, which can skip the other offsets. Within a chunk, the
+// tiles that use the fewest offsets come first.
+struct TileOrder {
+  int32_t* rows;  // these two parts of the table
+  uint32_t* used;
+  Ints<32> key_offsets;  // the offsets to sort by, the weightiest first
+  int key_bits;          // how many of them there are
+  int chunk_bits;        // slots move only within chunks of 2^chunk_bits, at least kTablePadding
 };
-void find_neighbors(const FindNeighborsArgs& args, const Launch& launch);
 
-struct ListPairsArgs {
+struct PairLists {
   int32_t* inputs;   // [capacity]
   int32_t* outputs;  // [capacity]
   int64_t* starts;   // [offsets + 1]
   int64_t capacity;  // what distinct sites can need; repeated ones may overrun it, and lose pairs
   int offsets;       // CUDA: it may stop after the centre
-  Search search;
 };
-void list_pairs(const ListPairsArgs& args, const Launch& launch);
 
-// CUDA only. Fills a table in which slots with like neighbours share a tile, which can skip the other
-// offsets. Within a chunk, the tiles that use the fewest offsets come first.
-struct CutIntoTilesArgs {
-  int32_t* neighbors;  // the table's parts
-  int32_t* rows;
-  uint32_t* used;
+// A table, its pair lists, or both from one search. There is at least one slot.
+struct BuildTableArgs {
   Search search;
-  Ints<32> key_offsets;  // the offsets to sort by, the weightiest first
-  int key_bits;          // how many of them there are
-  int chunk_bits;        // slots move only within chunks of 2^chunk_bits, at least kTablePadding
+  int32_t* neighbors;  // [offsets, pitch], optional
+  TileOrder tiling;    // optional. Without it the slots are the output sites in sorted order.
+  PairLists pairs;     // optional
 };
-void cut_into_tiles(const CutIntoTilesArgs& args, const Launch& launch);
+void build_table(const BuildTableArgs& args, const Launch& launch);
 
 }  // namespace sparsepool

@@ -10,9 +10,9 @@ from torch.nn.modules.batchnorm import _NormBase
 from sparsepool import functional
 from sparsepool.checks import check_choice, check_floats, check_integer, check_number
 from sparsepool.functional.batch_norm import apply_norm
-from sparsepool.kernels.eager import eager
-from sparsepool.kernels.focal_loss import REDUCTIONS
-from sparsepool.nn.batch_norm import state_of
+from sparsepool.functional.focal_loss import REDUCTIONS
+from sparsepool.kernels.batch_norm import Norm
+from sparsepool.nn.batch_norm import group_name, norm_of
 from sparsepool.nn.module import SparseModule
 from sparsepool.tensor import SparseTensor, features_of
 
@@ -52,14 +52,12 @@ class SyncBatchNorm(SparseModule, _NormBase):
         if self.affine:
             nn.init.uniform_(self.weight)
 
-    @eager
     def forward(self, input: Tensor | SparseTensor) -> Any:
-        weight, bias, settings = state_of(self)
-        if settings.training and self.group_size != 1:
+        norm = norm_of(self)
+        if norm.training and self.group_size != 1:
             length = features_of("input", input).shape[:1].numel()
-            rank_weight = length if self.stats_mode == "N" else 1
-            settings = settings._replace(group=self.group or dist.group.WORLD, rank_weight=rank_weight)
-        return apply_norm(input, (weight, bias, settings))
+            norm = Norm(*norm[:8], group_name(self.group), length if self.stats_mode == "N" else 1)  # type: ignore[call-arg]
+        return apply_norm(input, norm)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, stats_mode={self.stats_mode!r}"

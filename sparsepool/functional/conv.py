@@ -1,92 +1,94 @@
-"""Convolution in its four kinds, and the autograd node that fuses it with a norm, a residual and a ReLU.
+"""Convolution in its four kinds, and the one entry that they and every stand-in go through.
 
-A weight is `[out, *kernel, in / groups]`.
+A weight is `[out, *kernel, in / groups]`, with any strides.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsepool.checks import FLOATS, check_channels, check_device, check_floats, check_integer, check_vector
 from sparsepool.functional import routes
-from sparsepool.functional.batch_norm import NormState, Settings, check_norm, norm_backward, norm_forward
-from sparsepool.functional.graph import differentiable_once, direct_apply, graph_is_retained
-from sparsepool.functional.groups import bundles, depthwise
+from sparsepool.functional.batch_norm import check_norm, normalize
+from sparsepool.functional.conv_gradients import conv_block
+from sparsepool.functional.derivatives import needs_gradient
 from sparsepool.functional.routes import Route
-from sparsepool.kernels import conv as kernels
+from sparsepool.kernels import conv as ops
+from sparsepool.kernels.active_pooling import pool_groups, spread_groups
 from sparsepool.kernels.backends import KERNEL_DTYPES
-from sparsepool.kernels.eager import eager
-from sparsepool.kernels.precision import sum_type
-from sparsepool.rules.geometry import Sizes
-from sparsepool.rules.links import Links
+from sparsepool.kernels.batch_norm import Norm
+from sparsepool.kernels.tables import Axes
+from sparsepool.kernels.tracing import exporting, exporting_to_onnx, tracing, transforming
+from sparsepool.rules.geometry import Sizes, strided_geometry, submanifold_geometry
+from sparsepool.rules.links import plan
 from sparsepool.tensor import SparseTensor, check_sparse, on_sites
 
 
-class _Conv(torch.autograd.Function):
-    """`relu(norm(conv(x) + bias) + residual)`. Without `settings` it ends at the bias."""
+def convolve(
+    features: Tensor,
+    weight: Tensor,
+    route: Route,
+    *,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> Tensor:
+    """`relu(norm(conv(features) + bias) + residual)` along `route`. The last two come only with a norm.
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        norm_weight: Tensor | None,
-        norm_bias: Tensor | None,
-        residual: Tensor | None,
-        plan: tuple[Links, bool, Settings | None, bool],
-    ) -> Tensor:
-        links, transposed, settings, relu = ctx.plan = plan
-        x = kernels.readable(x)
-        out, for_norm = kernels.conv(x, weight, links, transposed, bias), ()
-        if settings is not None:
-            out, for_norm = norm_forward(out, norm_weight, norm_bias, residual, settings, relu)  # type: ignore[assignment]
-        ctx.save_for_backward(x, weight, *for_norm)
-        return out
+    The weight's shape has been checked. Rows on one site are summed on the way to other sites, and each gets
+    its site's value on the way back.
+    """
+    features, channels, traced = _in_computed_type(features, weight), weight.shape[0], tracing()
+    if bias is not None:
+        bias = check_vector("bias", bias, channels, features)
+    if norm is not None:
+        norm = check_norm(norm, channels, features)
+    if residual is not None and residual.dtype is not features.dtype:
+        out = convolve(features, weight, route, bias=bias, groups=groups, norm=norm) + residual
+        return out.relu() if relu else out
 
-    @staticmethod
-    @differentiable_once
-    def backward(ctx: Any, grad: Tensor) -> tuple:
-        x, weight, *for_norm = ctx.saved_tensors
-        links, transposed, settings, relu = ctx.plan
-        for_x, for_weight, for_bias, _, _, for_residual, _ = ctx.needs_input_grad
-        norm_grads: list[Tensor | None] = [None, None, None]
-        if settings is not None:
-            grad, *norm_grads = norm_backward(grad, for_norm, settings, relu, for_residual)
-        if not graph_is_retained(ctx):
-            del ctx.plan, for_norm
-            ctx.maybe_clear_saved_tensors()
-        bias_grad = grad.sum(0, dtype=sum_type(grad)) if for_bias else None
-        grad = kernels.readable(grad)
-        weight_grad = kernels.weight_gradient(x, grad, weight, links, transposed) if for_weight else None
-        del x
-        x_grad = kernels.conv(grad, weight, links, transposed, backward=True) if for_x else None
-        return x_grad, weight_grad, bias_grad, *norm_grads, None
+    inputs, outputs, geometry, transposed, _ = route
+    # An exported program is planned for inference. If it is asked for a gradient, it searches again.
+    learns = torch.is_grad_enabled() and not (traced and exporting())
+    copies = None
+    if inputs.may_repeat or outputs.may_repeat:
+        if inputs is outputs:
+            if learns:  # Its host read costs least at the first layer, before much is queued.
+                inputs.repeated_rows()
+        else:
+            if inputs.may_repeat:
+                inputs, rows = inputs.distinct()
+                features = pool_groups(features, rows, "sum").out
+            if outputs.may_repeat and torch.is_grad_enabled():  # The reverse table finds one row a site.
+                outputs, copies = outputs.distinct()
+    if (
+        groups > 1 and weight.shape[-1] == 1 and channels > groups
+    ):  # The depthwise kernel has one output a group.
+        features, groups = features[:, :, None].expand(-1, -1, channels // groups).flatten(1), channels
 
+    needs = learns and features.requires_grad, learns and weight.requires_grad
+    counts = None if traced or inputs is outputs else (outputs.coords.shape[0], inputs.coords.shape[0])
+    twin_alone = traced and (transforming() or exporting_to_onnx())
+    wanted = ops.wanted_by(features, weight, groups, counts, None if twin_alone else needs)
+    links = plan(inputs, outputs, geometry, transposed, wanted)
 
-_apply_conv = direct_apply(_Conv)
-
-
-def kernel_size_of(x: SparseTensor, weight: Tensor, groups: int) -> tuple[int, ...]:
-    """Check a weight's shape against its input."""
-    if not (isinstance(x, SparseTensor) and isinstance(weight, Tensor) and weight.dtype in FLOATS):
-        check_sparse("x", x)
-        check_floats("weight", weight)
-    shape, channels, dims = weight.shape, x.features.shape[1], x._sites.dims
-    if len(shape) != dims + 2 or shape[-1] * groups != channels or shape[0] % groups or 0 in shape:
-        raise ValueError(
-            f"weight is {list(shape)}, but x has {dims} axes and {channels} channels; expected "
-            f"[out, {'k, ' * dims}{channels / groups:g}]"
-            + f" with out a multiple of {groups}" * (groups > 1)
-            + "."
-        )
-    return shape[1:-1]
+    if groups == 1 and copies is None:
+        affine = (None, None) if norm is None else norm[:2]
+        if not (learns and needs_gradient(features, weight, bias, residual, *affine)):
+            if norm is not None and not norm.training:
+                fused = ops.conv_norm if traced else ops.conv_norm.run
+                return fused(features, weight, bias, residual, norm, links, relu)
+        elif not traced:
+            features, weight = _padded_once(features, weight)
+            return conv_block(features, weight, bias, residual, *affine, (links, norm, relu))
+    out = ops.conv(features, weight, bias, links, groups, False)
+    out = out if copies is None else spread_groups(out, copies)
+    return out if norm is None else normalize(out, norm, residual, relu)
 
 
-def computed_features(x: SparseTensor, weight: Tensor) -> Tensor:
-    """The features in the type that the convolution computes in. The kernels round the weight to it."""
-    features = x.features
+def _in_computed_type(features: Tensor, weight: Tensor) -> Tensor:
+    """The kernels round the weight to the features' type."""
     if weight.device != features.device:
         check_device("weight", weight, "x", features)
     dtype, kind = features.dtype, "cuda" if features.is_cuda else features.device.type
@@ -98,51 +100,34 @@ def computed_features(x: SparseTensor, weight: Tensor) -> Tensor:
     return features
 
 
-def convolve(
-    features: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    route: Route,
-    norm: NormState | None = None,
-    residual: Tensor | None = None,
-    relu: bool = False,
-) -> SparseTensor:
-    """One group's convolution of `computed_features`. A residual and a ReLU come only with a norm."""
-    links, transposed, sites, steps = route
-    weight, channels = weight.contiguous(), weight.shape[0]
-    if bias is not None:
-        bias = check_vector("bias", bias, channels, features)
-    norm_weight, norm_bias, settings = check_norm(norm, channels, features) if norm else (None, None, None)
-    if torch.is_grad_enabled():
-        plan = (links, transposed, settings, relu)
-        out = _apply_conv(features, weight, bias, norm_weight, norm_bias, residual, plan)
-    elif settings and settings.training:
-        out = kernels.conv(kernels.readable(features), weight, links, transposed, bias)
-        out = norm_forward(out, norm_weight, norm_bias, residual, settings, relu, for_backward=False)[0]
-    else:
-        running = settings and (norm_weight, norm_bias, *settings[:3], None)
-        out = kernels.conv(
-            kernels.readable(features), weight, links, transposed, bias, running, residual, relu
+def _padded_once(features: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Forward and backward read the same padded rows. For those to get a gradient, the weight is as wide."""
+    if not (extra := ops.padding_of(features)):
+        return features.contiguous(), weight
+    if not features.requires_grad:
+        return torch.nn.functional.pad(features, (0, extra)), weight
+    # The gradient of a `cat` is a view, where that of a `pad` is a copy.
+    zeros = features.new_zeros((features.shape[0], extra))
+    return torch.cat([features, zeros], dim=1), torch.nn.functional.pad(weight, (0, extra))
+
+
+def kernel_size_of(x: SparseTensor, weight: Tensor, groups: int) -> Axes:
+    """Check a weight's shape against its input."""
+    if not (isinstance(x, SparseTensor) and isinstance(weight, Tensor) and weight.dtype in FLOATS):
+        check_sparse("x", x)
+        check_floats("weight", weight)
+    shape, channels, dims = weight.shape, x.features.shape[1], x._sites.dims
+    if len(shape) != dims + 2 or shape[-1] * groups != channels or shape[0] % groups or not weight.numel():
+        raise ValueError(
+            f"weight is {list(shape)}, but x has {dims} axes and {channels} channels; expected "
+            f"[out, {'k, ' * dims}{channels / groups:g}]"
+            + f" with out a multiple of {groups}" * (groups > 1)
+            + "."
         )
-    return on_sites(out, sites, steps)
+    return tuple(shape[1:-1])
 
 
-def convolve_groups(
-    x: SparseTensor, weight: Tensor, bias: Tensor | None, groups: int, route: Route
-) -> SparseTensor:
-    features = computed_features(x, weight)
-    if groups == 1:
-        return convolve(features, weight, bias, route)
-    bias = check_vector("bias", bias, weight.shape[0], features)
-    if weight.shape[-1] == 1:
-        out = depthwise(features, weight, bias, route)
-    else:
-        parts = [convolve(*bundle, route).features for bundle in bundles(features, weight, bias, groups)]
-        out = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
-    return on_sites(out, route.sites, route.steps)
-
-
-def _size_and_groups(x: SparseTensor, weight: Tensor, groups: int) -> tuple[tuple[int, ...], int]:
+def _size_and_groups(x: SparseTensor, weight: Tensor, groups: int) -> tuple[Axes, int]:
     """Check what a layer checks once, when it is built."""
     groups = check_integer("groups", groups, 1)
     size = kernel_size_of(x, check_floats("weight", weight), groups)
@@ -150,16 +135,19 @@ def _size_and_groups(x: SparseTensor, weight: Tensor, groups: int) -> tuple[tupl
     return size, groups
 
 
-@eager
+def _along(route: Route, x: SparseTensor, weight: Tensor, bias: Tensor | None, groups: int) -> SparseTensor:
+    return on_sites(convolve(x.features, weight, route, bias=bias, groups=groups), route.outputs, route.steps)
+
+
 def submanifold_conv(
     x: SparseTensor, weight: Tensor, bias: Tensor | None = None, dilation: Sizes = 1, groups: int = 1
 ) -> SparseTensor:
     """Dense convolution with `padding="same"`, on the input's sites."""
     size, groups = _size_and_groups(x, weight, groups)
-    return convolve_groups(x, weight, bias, groups, routes.submanifold_route(x, size, dilation))
+    route = routes.submanifold_route(x, submanifold_geometry(len(size), size, dilation))
+    return _along(route, x, weight, bias, groups)
 
 
-@eager
 def conv(
     x: SparseTensor,
     weight: Tensor,
@@ -171,19 +159,18 @@ def conv(
 ) -> SparseTensor:
     """Dense convolution, on every site whose window holds an active one."""
     size, groups = _size_and_groups(x, weight, groups)
-    return convolve_groups(x, weight, bias, groups, routes.strided_route(x, size, stride, padding, dilation))
+    route = routes.strided_route(x, strided_geometry(len(size), size, stride, padding, dilation))
+    return _along(route, x, weight, bias, groups)
 
 
-@eager
 def inverse_conv(
     x: SparseTensor, weight: Tensor, bias: Tensor | None = None, groups: int = 1
 ) -> SparseTensor:
     """Dense transposed convolution back over the last strided layer, on that layer's input sites."""
     size, groups = _size_and_groups(x, weight, groups)
-    return convolve_groups(x, weight, bias, groups, routes.inverse_route(x, size))
+    return _along(routes.inverse_route(x, size), x, weight, bias, groups)
 
 
-@eager
 def conv_transpose(
     x: SparseTensor,
     weight: Tensor,
@@ -198,5 +185,5 @@ def conv_transpose(
 ) -> SparseTensor:
     """Dense transposed convolution, on every site that an active one reaches, or on `target`'s alone."""
     size, groups = _size_and_groups(x, weight, groups)
-    route = routes.transposed_route(x, size, stride, padding, output_padding, dilation, target)
-    return convolve_groups(x, weight, bias, groups, route)
+    geometry = strided_geometry(len(size), size, stride, padding, dilation)
+    return _along(routes.transposed_route(x, geometry, output_padding, target), x, weight, bias, groups)

@@ -1,8 +1,8 @@
 """The focal loss over a softmax, for segmentation, and over sigmoids, for detection."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sparsepool.checks import (
@@ -15,17 +15,18 @@ from sparsepool.checks import (
     check_number,
     check_tensor,
 )
-from sparsepool.functional.graph import differentiable_gradient
-from sparsepool.kernels import focal_loss as kernels
-from sparsepool.kernels.backends import serves
-from sparsepool.kernels.eager import eager
+from sparsepool.functional.derivatives import by_recomputing, derivative, is_differentiated, keeps_records
+from sparsepool.kernels import focal_loss as ops
+from sparsepool.kernels.backends import KERNEL_DTYPES
+from sparsepool.kernels.focal_loss import Focus
+from sparsepool.kernels.tracing import differ
 from sparsepool.tensor import SparseTensor, features_of
 
 # Far beyond any use. From about 1e9, float32's rounding of a probability near 1 overflows the power.
 _MAX_GAMMA = 1e6
+REDUCTIONS = ("none", "sum", "mean")
 
 
-@eager
 def softmax_focal_loss(
     logits: Tensor | SparseTensor,
     target: Tensor,
@@ -52,23 +53,22 @@ def softmax_focal_loss(
     """
     logits = features_of("logits", logits)
     _check_labels(logits, target, weight)
-    options = check_softmax_options(gamma, alpha, reduction, ignore_index)
+    gamma, alpha, reduction, ignore_index = check_softmax_options(gamma, alpha, reduction, ignore_index)
+    focus = Focus(gamma, alpha, reduction)
     rows, labels = logits, target.long()
     if logits.ndim > 2:
         rows, labels = logits.movedim(1, -1).flatten(0, -2), labels.flatten()
 
-    if serves(rows) and (weight is None or not weight.requires_grad):
-        weight = None if weight is None else weight.float().contiguous()
-        loss, tally = _SoftmaxFocalLoss.apply(rows.contiguous(), labels.contiguous(), weight, options)
-        check = check and kernels.labels_past_last(tally)
+    if weight is not None and weight.requires_grad:
+        labels = ops.checked_labels(labels, rows.shape[1], ignore_index) if check else labels
+        loss = ops.softmax_in_torch(rows, labels, weight, focus, ignore_index)
     else:
-        loss = kernels.portable_softmax(rows, labels, weight, *options)
-    if check:
-        _refuse_labels_past_last(labels, rows.shape[1], options[-1])
+        loss = ops.softmax_focal_loss(
+            rows, labels, weight, focus, ignore_index, bool(check), keeps_records(rows)
+        ).out
     return loss.view(target.shape) if logits.ndim > 2 and reduction == "none" else loss
 
 
-@eager
 def sigmoid_focal_loss(
     inputs: Tensor | SparseTensor,
     targets: Tensor,
@@ -89,11 +89,13 @@ def sigmoid_focal_loss(
     """
     inputs = features_of("inputs", inputs)
     _check_target("targets", targets, inputs.shape, "inputs", inputs)
-    options = check_sigmoid_options(alpha, gamma, reduction)
-    if not serves(inputs) or targets.requires_grad:
-        return kernels.portable_sigmoid(inputs, targets, *options)
-    targets = targets if serves(targets) else targets.float()
-    return _SigmoidFocalLoss.apply(inputs.contiguous(), targets.contiguous(), options)
+    alpha, gamma, reduction = check_sigmoid_options(alpha, gamma, reduction)
+    focus = Focus(gamma, alpha, reduction)
+    if targets.requires_grad:
+        return ops.sigmoid_in_torch(inputs, targets, focus)
+    if inputs.dtype in KERNEL_DTYPES and targets.dtype not in KERNEL_DTYPES:
+        targets = targets.float()
+    return ops.sigmoid_focal_loss(inputs, targets, focus).out
 
 
 def check_softmax_options(
@@ -102,7 +104,7 @@ def check_softmax_options(
     return (
         check_number("gamma", gamma, 0, _MAX_GAMMA),
         check_number("alpha", alpha, 0),
-        check_choice("reduction", reduction, kernels.REDUCTIONS),
+        check_choice("reduction", reduction, REDUCTIONS),
         check_integer("ignore_index", ignore_index, INT64[0], INT64[-1]),
     )
 
@@ -114,12 +116,12 @@ def check_sigmoid_options(alpha: Any, gamma: Any, reduction: Any) -> tuple[float
     return (
         alpha,
         check_number("gamma", gamma, 0, _MAX_GAMMA),
-        check_choice("reduction", reduction, kernels.REDUCTIONS),
+        check_choice("reduction", reduction, REDUCTIONS),
     )
 
 
 def _check_target(name: str, target: Any, shape: tuple[int, ...], owner: str, logits: Tensor) -> None:
-    if check_tensor(name, target).shape != shape:
+    if differ(check_tensor(name, target).shape, shape):
         raise ValueError(
             f"{name} has shape {list(target.shape)}; expected {list(shape)}, "
             f"to match {owner} of shape {list(logits.shape)}."
@@ -141,59 +143,24 @@ def _check_labels(logits: Tensor, target: Any, weight: Any) -> None:
         _check_target("weight", check_floats("weight", weight), (shape[1],), "logits", logits)
 
 
-def _refuse_labels_past_last(labels: Tensor, classes: int, ignore_index: int) -> None:
-    rows = ((labels >= classes) & (labels != ignore_index)).nonzero()
-    if len(rows):
-        row = int(rows[0])
-        raise ValueError(
-            f"target has the label {int(labels[row])} at row {row}; expected one below {classes}, the number "
-            f"of classes. To skip a row, give it a negative label or ignore_index ({ignore_index})."
-        )
+@derivative(ops.softmax_focal_loss, keep=lambda result, *args: (result.tally, result.saved, *args[:5]))
+def _(
+    grad: Tensor,
+    needs: Sequence[bool],
+    tally: Tensor | None,
+    saved: Tensor | None,
+    logits: Tensor,
+    *others: Any,
+) -> Sequence[Tensor | None]:
+    if tally is None or saved is None or is_differentiated():
+        return by_recomputing(lambda rows: ops.softmax_in_torch(rows, *others), grad, needs, logits)
+    return (ops.softmax_focal_loss_grad(logits, grad, tally, saved, others[2]),)
 
 
-class _SoftmaxFocalLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        logits: Tensor,
-        labels: Tensor,
-        weight: Tensor | None,
-        options: tuple[float, float, str, int],
-    ) -> tuple[Tensor, Tensor]:
-        loss, tally, saved = kernels.softmax_forward(
-            logits, labels, weight, *options, ctx.needs_input_grad[0]
-        )
-        ctx.options = options
-        ctx.save_for_backward(logits, labels, weight, tally, saved)
-        ctx.mark_non_differentiable(tally)
-        ctx.set_materialize_grads(False)  # Or backward would fill a gradient for the tally.
-        return loss, tally
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        logits, labels, weight, tally, saved = ctx.saved_tensors
-        if grad is not None and torch.is_grad_enabled():
-            grad = differentiable_gradient(
-                kernels.portable_softmax, grad, logits, labels, weight, *ctx.options
-            )
-        elif grad is not None:
-            grad = kernels.softmax_backward(grad, logits, tally, saved, ctx.options[2])
-        return grad, None, None, None
-
-
-class _SigmoidFocalLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, options: tuple[float, float, str]) -> Tensor:
-        loss, tally = kernels.sigmoid_forward(logits, targets, *options)
-        ctx.options = options
-        ctx.save_for_backward(logits, targets, tally)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, targets, tally = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            grad = differentiable_gradient(kernels.portable_sigmoid, grad, logits, targets, *ctx.options)
-        else:
-            grad = kernels.sigmoid_backward(grad, logits, targets, tally, *ctx.options)
-        return grad, None, None
+@derivative(ops.sigmoid_focal_loss, keep=lambda result, *args: (result.tally, *args))
+def _(
+    grad: Tensor, needs: Sequence[bool], tally: Tensor | None, logits: Tensor, targets: Tensor, focus: Focus
+) -> Sequence[Tensor | None]:
+    if tally is None or is_differentiated():
+        return by_recomputing(lambda x: ops.sigmoid_in_torch(x, targets, focus), grad, needs, logits)
+    return (ops.sigmoid_focal_loss_grad(logits, grad, targets, tally, focus),)

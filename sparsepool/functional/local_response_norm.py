@@ -1,21 +1,19 @@
 """Local response normalisation across channels."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from sparsepool.checks import INT64, check_channels, check_integer, check_number
-from sparsepool.functional.graph import differentiable_gradient
-from sparsepool.kernels import local_response_norm as kernels
+from sparsepool.functional.derivatives import by_recomputing, derivative, is_differentiated
+from sparsepool.kernels import local_response_norm as ops
 from sparsepool.kernels.backends import serves
-from sparsepool.kernels.eager import eager
 from sparsepool.tensor import SparseTensor, features_of
 
 Input = TypeVar("Input", Tensor, SparseTensor)
 
 
-@eager
 def local_response_norm(
     x: Input, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, dim: int = 1
 ) -> Input:
@@ -36,11 +34,8 @@ def local_response_norm(
     if isinstance(x, SparseTensor) and dim not in (1, -1):
         raise ValueError(f"dim is {dim}; expected 1, the channels of a SparseTensor.")
     reach = max(check_channels("x", features.shape[dim]) - 1, 0)
-    window = kernels.Window(min((size - 1) // 2, reach), min(size // 2, reach), k, alpha / size, beta)
-    if serves(features):
-        out = _LocalResponseNorm.apply(kernels.dense(features), dim, window)
-    else:
-        out = kernels.portable(features, dim, window)
+    window = ops.ResponseWindow(min((size - 1) // 2, reach), min(size // 2, reach), k, alpha / size, beta)
+    out = ops.local_response_norm(features, dim, window)
     return x.with_features(out) if isinstance(x, SparseTensor) else out
 
 
@@ -53,16 +48,10 @@ def check_options(size: Any, alpha: Any, beta: Any, k: Any) -> tuple[int, float,
     )
 
 
-class _LocalResponseNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int, window: kernels.Window) -> Tensor:
-        ctx.dim, ctx.window = dim, window
-        ctx.save_for_backward(x)
-        return kernels.normalize(x, dim, window)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,) = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return differentiable_gradient(kernels.portable, grad, x, ctx.dim, ctx.window), None, None
-        return kernels.normalize(x, ctx.dim, ctx.window, grad), None, None
+@derivative(ops.local_response_norm, keep=lambda _, *args: args)
+def _(
+    grad: Tensor, needs: Sequence[bool], x: Tensor, dim: int, window: ops.ResponseWindow
+) -> Sequence[Tensor | None]:
+    if is_differentiated() or not serves(x):
+        return by_recomputing(lambda values: ops.in_torch(values, dim, window), grad, needs, x)
+    return (ops.local_response_norm_grad(x, grad, dim, window),)

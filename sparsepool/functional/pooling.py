@@ -1,65 +1,69 @@
 """Pooling over the active sites of each window, and the way back."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from sparsepool.checks import check_floats
 from sparsepool.functional import routes
-from sparsepool.functional.graph import differentiable_once, direct_apply, graph_is_retained
+from sparsepool.functional.derivatives import derivative, keeps_records, needs_gradient
 from sparsepool.functional.routes import Route
-from sparsepool.kernels import pooling as kernels
-from sparsepool.kernels.eager import eager
-from sparsepool.rules.geometry import Sizes
-from sparsepool.rules.links import Links
+from sparsepool.kernels import pooling as ops
+from sparsepool.kernels.active_pooling import at_winners, pool_groups
+from sparsepool.kernels.conv import Wanted
+from sparsepool.kernels.precision import widened
+from sparsepool.kernels.search import reading_of
+from sparsepool.kernels.tables import Links
+from sparsepool.kernels.tracing import exporting
+from sparsepool.rules.geometry import Sizes, strided_geometry
+from sparsepool.rules.links import plan
 from sparsepool.tensor import SparseTensor, check_sparse, on_sites
 
 
-class _Pool(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, plan: tuple[Links, bool, str]) -> Tensor:
-        links, transposed, mode = ctx.plan = plan
-        out, record = kernels.pool(x, links.table(transposed), mode, for_backward=True)
-        ctx.save_for_backward(record)
-        return out
-
-    @staticmethod
-    @differentiable_once
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (record,) = ctx.saved_tensors
-        links, transposed, mode = ctx.plan
-        if not graph_is_retained(ctx):
-            del ctx.plan
-        return kernels.gradient(grad, links.table(not transposed), mode, record), None
+@derivative(ops.pool, keep=lambda result, features, links, mode, _: (links, mode, result.record))
+def _(grad: Tensor, needs: Sequence[bool], links: Links, mode: str, record: Tensor | None) -> tuple[Tensor]:
+    return (ops.pool_grad(grad, links, mode, record),)
 
 
-_apply_pool = direct_apply(_Pool)
+@derivative(ops.pool_grad, keep=lambda _, grad, *others: others)
+def _(rows: Tensor, needs: Sequence[bool], links: Links, mode: str, record: Tensor | None) -> tuple[Tensor]:
+    if mode != "max" or record is None:
+        return (ops.pool(rows, links, mode, True).out,)
+    winners = reading_of(links).by_row(rows.device).T.gather(1, record.long().clamp(min=0))
+    return (at_winners(rows, winners),)
 
 
-def pool(features: Tensor, route: Route, mode: str) -> SparseTensor:
-    """The "sum", "mean" or "max" of each output site's neighbours."""
-    links, transposed, sites, steps = route
-    if features.requires_grad and torch.is_grad_enabled():
-        out = _apply_pool(features, (links, transposed, mode))
-    else:
-        out = kernels.pool(features, links.table(transposed), mode, for_backward=False)[0]
-    return on_sites(out, sites, steps)
+def pool(features: Tensor, route: Route, mode: str) -> Tensor:
+    """The "sum", "mean" or "max" of each output site's neighbours. Every row of a site counts."""
+    inputs, outputs, geometry, transposed, _ = route
+    if inputs.may_repeat:
+        distinct, groups = inputs.distinct()
+        merged = Route(distinct, outputs, geometry, transposed)
+        if mode != "mean":
+            return pool(pool_groups(features, groups, mode).out, merged, mode)
+        rows = widened(features)
+        sums = pool(torch.cat([rows, torch.ones_like(rows[:, :1])], dim=1), route, "sum")
+        return (sums[:, :-1] / sums[:, -1:].clamp(min=1)).to(features.dtype)
+    wanted = Wanted("plain", "plain" if needs_gradient(features) and not exporting() else "")
+    return ops.pool(
+        features, plan(inputs, outputs, geometry, transposed, wanted), mode, keeps_records(features)
+    ).out
 
 
-def _features(x: SparseTensor) -> Tensor:
-    check_sparse("x", x)
-    return check_floats("x", x.features)
+def _along(route: Route, x: SparseTensor, mode: str) -> SparseTensor:
+    return on_sites(pool(check_floats("x", x.features), route, mode), route.outputs, route.steps)
 
 
 def _pool_windows(
     mode: str, x: SparseTensor, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes
 ) -> SparseTensor:
+    check_sparse("x", x)
     stride = kernel_size if stride is None else stride
-    return pool(_features(x), routes.strided_route(x, kernel_size, stride, padding, dilation), mode)
+    geometry = strided_geometry(x._sites.dims, kernel_size, stride, padding, dilation)
+    return _along(routes.strided_route(x, geometry), x, mode)
 
 
-@eager
 def max_pool(
     x: SparseTensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1
 ) -> SparseTensor:
@@ -67,7 +71,6 @@ def max_pool(
     return _pool_windows("max", x, kernel_size, stride, padding, dilation)
 
 
-@eager
 def avg_pool(
     x: SparseTensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1
 ) -> SparseTensor:
@@ -75,7 +78,6 @@ def avg_pool(
     return _pool_windows("mean", x, kernel_size, stride, padding, dilation)
 
 
-@eager
 def sum_pool(
     x: SparseTensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1
 ) -> SparseTensor:
@@ -83,7 +85,7 @@ def sum_pool(
     return _pool_windows("sum", x, kernel_size, stride, padding, dilation)
 
 
-@eager
 def unpool(x: SparseTensor) -> SparseTensor:
     """Back over the last strided layer: each of its input sites sums the sites whose window held it."""
-    return pool(_features(x), routes.inverse_route(x), "sum")
+    check_sparse("x", x)
+    return _along(routes.inverse_route(x), x, "sum")

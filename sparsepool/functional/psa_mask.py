@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sparsepool.checks import check_choice, check_floats
-from sparsepool.kernels import psa_mask as kernels
-from sparsepool.kernels.backends import serves
-from sparsepool.kernels.eager import eager
+from sparsepool.functional.derivatives import derivative
+from sparsepool.kernels import psa_mask as ops
 from sparsepool.rules.geometry import per_axis
 
 
-@eager
 def psa_mask(x: Tensor, mode: str, mask_size: int | Sequence[int]) -> Tensor:
     """Turn a mask centred on each position into attention between all positions of the map.
 
@@ -35,9 +32,7 @@ def psa_mask(x: Tensor, mode: str, mask_size: int | Sequence[int]) -> Tensor:
         raise ValueError(
             f"x has shape {list(x.shape)}; expected [N, {cells}, H, W] for a mask_size of {mask_size}."
         )
-    if serves(x):
-        return _PSAMask.apply(x, mode == "distribute", mask_size, False)
-    return kernels.portable(x, mode == "distribute", mask_size)
+    return ops.psa_mask(x, mode == "distribute", mask_size)
 
 
 def check_options(mode: Any, mask_size: Any) -> tuple[str, tuple[int, int]]:
@@ -45,14 +40,9 @@ def check_options(mode: Any, mask_size: Any) -> tuple[str, tuple[int, int]]:
     return check_choice("mode", mode, ("collect", "distribute")), (height, width)
 
 
-class _PSAMask(torch.autograd.Function):
+@derivative(ops.psa_mask, keep=lambda _, x, *others: others)
+def _(
+    grad: Tensor, needs: Sequence[bool], distribute: bool, size: tuple[int, int], backward: bool
+) -> tuple[Tensor]:
     """Each direction is the other's gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, distribute: bool, mask_size: tuple[int, int], backward: bool) -> Tensor:
-        ctx.way_back = distribute, mask_size, not backward
-        return kernels.move(x, distribute, mask_size, backward)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _PSAMask.apply(grad, *ctx.way_back), None, None, None
+    return (ops.psa_mask(grad, distribute, size, not backward),)

@@ -1,4 +1,4 @@
-"""The only importer of the extension. Each operator's file picks CUDA, the CPU or its portable twin.
+"""The only importer of the extension. Each kernel is a registered operator here, beside its twin in torch.
 
-Nothing here is public, and nothing here checks its arguments.
+Nothing here is public. An operator trusts its arguments' shapes, and checks what only their values can tell.
 """

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
@@ -14,16 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsepool.kernels.memory import allocator
-from sparsepool.kernels.streams import current_gpu, current_handle
+from sparsepool.kernels import internals
+from sparsepool.kernels.internals import current_gpu, current_stream_handle
 
 KERNEL_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
+_SERVED_DTYPES = KERNEL_DTYPES | {torch.int32}
 INSTRUCTION_SETS = ("avx512", "avx2", "generic")
 _REINSTALL = "reinstall sparsepool with pip's --no-cache-dir"
 
 
 class Kernels(SimpleNamespace):
-    """Has each kernel of csrc/interface, as a function of its struct's fields, and an allocator `empty`."""
+    """Has the constants of csrc/interface, and each kernel as a function of its struct's fields, by name.
+
+    `empty(shape, strides, dtype)` gives room for a result.
+    """
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Switches:
     wgmma: bool = os.environ.get("SPARSEPOOL_WGMMA") != "0"
     portable: bool = os.environ.get("SPARSEPOOL_PORTABLE") == "1"
     multiprocessors: int = 2**31 - 1  # The most to plan for. With few, small layers get large tiles.
+    capability: int = 0  # Of the card to plan for, such as 86; 0 for the card itself.
 
 
 switches = Switches()
@@ -96,33 +101,31 @@ def _serves_gpu(index: int) -> bool:
     return not problem
 
 
-def serves_device(tensor: Tensor) -> bool:
-    """Whether there are kernels for this tensor's device."""
-    if switches.portable:
+def serves(tensor: Tensor) -> bool:
+    """Whether there are kernels for this tensor's device and type."""
+    if tensor.dtype not in _SERVED_DTYPES or switches.portable:
         return False
     if tensor.is_cuda:
         return _serves_gpu(tensor.get_device())
     return tensor.is_cpu and cpu_backend(switches.cpu) is not None
 
 
-def serves(features: Tensor) -> bool:
-    """Whether there are kernels for this tensor's device and type."""
-    if features.is_cuda:
-        return (
-            features.dtype in KERNEL_DTYPES and not switches.portable and _serves_gpu(features.get_device())
-        )
-    return features.dtype in KERNEL_DTYPES and serves_device(features)
+def _on_gpu(gpu: int, kernel: Callable[..., None], /, **fields: Any) -> None:
+    """Scratch comes from the GPU that torch takes for the current one, whatever CUDA has been told."""
+    with torch.cuda.device(gpu):
+        kernel(**fields)
 
 
 @functools.lru_cache(maxsize=256)
-def _bind(backend: str, gpu: int, stream: int, workers: int, is_current: bool) -> Kernels:
-    module, device = _load(backend), torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
-    calls = {
-        name: functools.partial(kernel, gpu, stream, workers)
-        for name, kernel in vars(module).items()
-        if callable(kernel)
-    }
-    return Kernels(empty=allocator(device, is_current), **calls)
+def _bind(backend: str, gpu: int, stream: int, workers: int, is_current_gpu: bool) -> Kernels:
+    exports = _load(backend).bind(gpu, stream, workers, internals.allocate_block, internals.release_block)
+    if is_current_gpu:
+        return Kernels(empty=internals.empty_on_current_gpu, **exports)
+    device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
+    for name, kernel in exports.items():
+        if gpu >= 0 and callable(kernel):
+            exports[name] = functools.partial(_on_gpu, gpu, kernel)
+    return Kernels(empty=functools.partial(internals.empty_on, device), **exports)
 
 
 def kernels_on(tensor: Tensor) -> Kernels:
@@ -130,7 +133,12 @@ def kernels_on(tensor: Tensor) -> Kernels:
     gpu = tensor.get_device()
     if gpu < 0:
         return _bind(cpu_backend(switches.cpu), gpu, 0, torch.get_num_threads(), False)
-    return _bind("cuda", gpu, current_handle(gpu), switches.multiprocessors, gpu == current_gpu())
+    return _bind("cuda", gpu, current_stream_handle(gpu), switches.multiprocessors, gpu == current_gpu())
+
+
+def capture_id(gpu: int) -> Any:
+    """What tells the CUDA graph that is being captured from every other."""
+    return _load("cuda").capture_id(current_stream_handle(gpu)) if _serves_gpu(gpu) else object()
 
 
 def _gpu_path(index: int) -> str:

@@ -1,4 +1,4 @@
-"""Local response normalisation: its kernel, and its portable twin, which autograd differentiates."""
+"""Local response normalisation: its kernel, and its twin, which autograd differentiates."""
 
 from typing import NamedTuple
 
@@ -7,12 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsepool.kernels.backends import kernels_on
+from sparsepool.kernels.operators import operator
 from sparsepool.kernels.precision import widened
 
-_MAX_REGISTER_REACH = 4  # See csrc/interface/local_response_norm.h.
 
-
-class Window(NamedTuple):
+class ResponseWindow(NamedTuple):
     """y[c] = x[c] * (k + alpha * sum(x[j]^2))^-beta, with j from c - below to c + above."""
 
     below: int
@@ -22,34 +21,46 @@ class Window(NamedTuple):
     beta: float
 
 
-def dense(x: Tensor) -> Tensor:
-    """`x` itself if some order of its axes is contiguous, as with channels-last strides, and else a copy."""
-    if x.is_contiguous():
-        return x
-    slowest_first = sorted(range(x.ndim), key=x.stride, reverse=True)
-    return x if x.permute(slowest_first).is_contiguous() else x.contiguous()
+def _room(x: Tensor, *_: object) -> Tensor:
+    """It has the strides of `x` if those leave no gaps, as with channels last."""
+    return torch.empty_like(x)
 
 
-def normalize(x: Tensor, dim: int, window: Window, grad: Tensor | None = None) -> Tensor:
-    """The result, or given its `grad` the gradient by `x`. Both have the strides of `x`, which is dense."""
-    out = torch.empty_like(x)
-    if x.numel() == 0:
-        return out
-    if grad is not None and grad.stride() != x.stride():
-        grad = torch.empty_like(x).copy_(grad)
-    channels = x.shape[dim]
-    inner = x.stride(dim) if channels > 1 else 1
-    layout = x.numel() // (channels * inner), channels, inner
-    needs_pulls = grad is not None and x.is_cuda and window.above > _MAX_REGISTER_REACH
-    pulls = torch.empty_like(x, dtype=torch.float32) if needs_pulls else None
-    kernels_on(x).local_response_norm(x, x.dtype, layout, window, grad, out, pulls)
+def _laid_out_as(out: Tensor, values: Tensor) -> Tensor:
+    return values if values.stride() == out.stride() else torch.empty_like(out).copy_(values)
+
+
+def _run(x: Tensor, dim: int, window: ResponseWindow, grad: Tensor | None) -> Tensor:
+    out, kernels = _room(x), kernels_on(x)
+    if x.numel():
+        channels = x.shape[dim]
+        inner = out.stride(dim) if channels > 1 else 1
+        needs_pulls = grad is not None and x.is_cuda and window.above > kernels.kMaxRegisterReach
+        kernels.local_response_norm(
+            features=_laid_out_as(out, x),
+            dtype=x.dtype,
+            layout={"outer": x.numel() // (channels * inner), "channels": channels, "inner": inner},
+            window=window,
+            grad=None if grad is None else _laid_out_as(out, grad),
+            out=out,
+            pulls=torch.empty_like(out, dtype=torch.float32) if needs_pulls else None,
+        )
     return out
 
 
-def portable(x: Tensor, dim: int, window: Window) -> Tensor:
-    if x.numel() == 0:
-        return x.clone()
-    wide = widened(x)
+def in_torch(x: Tensor, dim: int, window: ResponseWindow) -> Tensor:
+    wide, channels = widened(x), x.shape[dim]
     squares = F.pad(wide.square().movedim(dim, -1), (window.below, window.above))
-    sums = squares.unfold(-1, window.below + 1 + window.above, 1).sum(-1).movedim(-1, dim)
-    return (wide * (window.k + window.alpha * sums) ** -window.beta).to(x.dtype)
+    shifts = range(window.below + 1 + window.above)
+    sums = sum((squares.narrow(-1, shift, channels) for shift in shifts[1:]), squares.narrow(-1, 0, channels))
+    return (wide * (window.k + window.alpha * sums.movedim(-1, dim)) ** -window.beta).to(x.dtype)
+
+
+@operator(fake=_room, twin=in_torch)
+def local_response_norm(x: Tensor, dim: int, window: ResponseWindow) -> Tensor:
+    return _run(x, dim, window, None)
+
+
+@operator(fake=_room)
+def local_response_norm_grad(x: Tensor, grad: Tensor, dim: int, window: ResponseWindow) -> Tensor:
+    return _run(x, dim, window, grad)

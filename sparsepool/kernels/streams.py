@@ -1,36 +1,47 @@
-"""CUDA streams, at little cost to the host."""
+"""A side stream for work that ends in a host read, which would otherwise drain all that is queued."""
 
 import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
-# The public torch.cuda.current_stream takes longer than a launch. A torch for the CPU has neither of these.
-current_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", int)
-current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", int)
+from sparsepool.kernels.internals import current_gpu, current_stream_handle
 
-_known: dict[tuple[int, int], torch.cuda.Stream] = {}
+_streams: dict[tuple[int, int], torch.cuda.Stream] = {}
+# For coordinates that an operator made: the event after which they are written, or None if they are.
+_written = WeakTensorKeyDictionary()
 
 
 def current_stream(gpu: int) -> torch.cuda.Stream:
-    key = gpu, current_handle(gpu)
-    if (stream := _known.get(key)) is None:
-        stream = _known[key] = torch.cuda.current_stream(gpu)
+    key = gpu, current_stream_handle(gpu)
+    if (stream := _streams.get(key)) is None:
+        stream = _streams[key] = torch.cuda.current_stream(gpu)
     return stream
 
 
 @functools.cache
-def _urgent_stream(gpu: int) -> torch.cuda.Stream:
+def _side_stream(gpu: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(gpu, priority=-1)
 
 
-def aside(work: Callable[[], Tensor], gpu: int) -> Tensor:
-    """Do work that ends in a host read ahead of all that is queued, which the read would otherwise drain."""
-    if gpu != current_gpu():  # Setting a stream would set the device.
+def note_written(coords: Tensor, *, finished: bool) -> None:
+    """Nothing after this point writes `coords`. A host read shows that the writing has `finished`."""
+    if coords.is_cuda:
+        _written[coords] = None if finished else current_stream(coords.get_device()).record_event()
+
+
+def overtake(work: Callable[[], Tensor], coords: Tensor) -> Tensor:
+    """Do work that reads only `coords` ahead of the queued layers, if it is known when they are written."""
+    gpu = coords.get_device()
+    # Setting a stream would set the device.
+    if not coords.is_cuda or gpu != current_gpu() or (event := _written.get(coords, False)) is False:
         return work()
-    stream = current_stream(gpu)
-    torch.cuda.set_stream(_urgent_stream(gpu))
+    stream, side = current_stream(gpu), _side_stream(gpu)
+    if event is not None:
+        side.wait_event(event)
+    torch.cuda.set_stream(side)
     try:
         result = work()
     finally:

@@ -1,14 +1,17 @@
-"""What the rules kernels take and make. Each type mirrors its namesake in csrc/interface/rules.h."""
+"""Sites and index tables, as the operators take them. csrc/interface/rules.h describes their memory."""
 
-import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 Axes = tuple[int, ...]
+
+INT32 = range(-(2**31), 2**31)
+# Twins and fakes need these two of csrc/interface/rules.h where nothing is compiled. A test compares them.
+TILE_SLOTS, TABLE_PADDING = 64, 256
 
 
 class Geometry(NamedTuple):
@@ -23,15 +26,22 @@ class Geometry(NamedTuple):
     def offsets(self) -> int:
         return math.prod(self.size)
 
-    @functools.lru_cache(maxsize=1024)  # noqa: B019
+    @property
+    def spans(self) -> Axes:
+        """How far the last offset lies from the first."""
+        return tuple([(size - 1) * step for size, step in zip(self.size, self.dilation, strict=True)])
+
+    @property
+    def is_centred(self) -> bool:
+        """Whether the offsets, read backwards, are their own opposites."""
+        return max(self.stride) == 1 and self.spans == tuple([2 * pad for pad in self.padding])
+
     def most_reached(self, transposed: bool) -> int:
         """The most output sites that one input site can reach."""
         if transposed:
             return self.offsets
         axes = zip(self.size, self.stride, self.dilation, strict=True)
-        return math.prod(
-            -(-size // (stride // math.gcd(stride, dilation))) for size, stride, dilation in axes
-        )
+        return math.prod([-(-size // (stride // math.gcd(stride, step))) for size, stride, step in axes])
 
 
 class Box(NamedTuple):
@@ -46,15 +56,31 @@ class Box(NamedTuple):
 
     @property
     def high(self) -> Axes:
-        return tuple(low + extent - 1 for low, extent in zip(*self, strict=True))
+        return tuple([low + extent - 1 for low, extent in zip(*self, strict=True)])
 
     @staticmethod
     def between(low: Iterable[int], high: Iterable[int]) -> "Box":
         low = tuple(low)
-        return Box(low, tuple(max(last - first + 1, 0) for first, last in zip(low, high, strict=True)))
+        return Box(low, tuple([max(last - first + 1, 0) for first, last in zip(low, high, strict=True)]))
 
-    def joined(self, other: "Box") -> "Box":
-        return Box.between(map(min, self.low, other.low), map(max, self.high, other.high))
+    @staticmethod
+    def of(bounds: Sequence[int]) -> "Box":
+        width = len(bounds) // 2
+        return Box.between(bounds[:width], bounds[width : 2 * width])
+
+    def bounds(self) -> Tensor:
+        """The box as sites carry it: each column's least value, each one's greatest, and 0 repeats."""
+        return torch.tensor([*self.low, *self.high, 0], dtype=torch.int32, device="cpu")
+
+    def check(self, name: str) -> "Box":
+        low, high = self.low, self.high
+        if min(low) < INT32.start or max(high) >= INT32.stop:
+            raise ValueError(f"{name} run from {low} to {high}, but must fit int32.")
+        if self.cells >= 2**62:
+            raise ValueError(
+                f"{name} run from {low} to {high}, a box of {self.cells} cells; the limit is 2^62."
+            )
+        return self
 
 
 class Sorted(NamedTuple):
@@ -62,35 +88,64 @@ class Sorted(NamedTuple):
     order: Tensor | None  # [N]: the row that each came from; None if none moved
 
 
+class Groups(NamedTuple):
+    """Group g has the rows `order[starts[g] : starts[g + 1]]`. In Links, all three may be None."""
+
+    order: Tensor | None  # int32 [entries], no row twice
+    starts: Tensor | None  # int32 [groups + 1]
+    owners: Tensor | None  # int32 [rows]: each row's group, or any other number if it has none
+
+
 class Table(NamedTuple):
-    """The input row under each kernel offset. Slot s stands for output row `rows[s]`."""
+    """The input row under each kernel offset of each slot. A slot is an output site."""
 
-    neighbors: Tensor | None  # [offsets, pitch]: input row or -1; None for one offset that keeps the rows
-    rows: Tensor | None  # [slots]; None if slot s is row s
-    used: Tensor | None  # Only in a table cut into tiles.
-    slots: int
-    pitch: int
-    offsets: int
-
-    def links(self, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each offset's input rows and output rows, in plain torch. Neither repeats a row."""
-        if self.neighbors is None:
-            yield (torch.arange(self.slots, device=device),) * 2
-            return
-        for column in self.neighbors:
-            slots = (column >= 0).nonzero()[:, 0]
-            yield column[slots].long(), slots if self.rows is None else self.rows[slots].long()
+    neighbors: Tensor | None  # [offsets, pitch]: input row or -1
+    # A table that is cut into tiles has these two. In a plain one the slots are the sites in sorted order.
+    rows: Tensor | None  # [slots]: the output row of each
+    used: Tensor | None  # A bit for each offset that a tile uses. Under the others it is unwritten.
 
 
 class Pairs(NamedTuple):
-    """The links of a table as lists, one for each offset."""
+    """A table as lists of (fine row, coarse row), one for each offset. On a GPU, symmetric links list only
+    the offsets up to the centre."""
 
-    inputs: Tensor | None  # None for one offset that pairs each of `rows` rows with itself
-    outputs: Tensor | None
-    starts: Tensor | None  # int64 [offsets + 1]
-    rows: int  # No list is longer.
-    offsets: int
-    mirrored: bool = False  # Whether the lists after the centre are left out.
+    fine: Tensor | None
+    coarse: Tensor | None
+    starts: Tensor | None  # int64 [lists + 1]
 
-    def reversed(self) -> "Pairs":
-        return Pairs(self.outputs, self.inputs, self.starts, self.rows, self.offsets, self.mirrored)
+
+NO_GROUPS, NO_TABLE, NO_PAIRS = Groups(None, None, None), Table(None, None, None), Pairs(None, None, None)
+
+
+class Links(NamedTuple):
+    """All that a layer and its gradients read of the sites.
+
+    The tables were planned for them. An operator that lacks one searches the sites for it, and keeps nothing.
+    """
+
+    inputs: Sorted
+    outputs: Sorted
+    table: Table
+    reverse: Table  # From the outputs to the inputs, for the input gradient.
+    pairs: Pairs
+    sums: Groups  # With `repeats`: the rows of each repeated site.
+    geometry: Geometry
+    transposed: bool  # Whether the inputs are the coarse sites.
+    # The outputs are the inputs, under a centred kernel. Without repeats, `table` is not transposed and
+    # serves both ways, with its offsets reversed.
+    submanifold: bool
+    repeats: bool  # Whether rows of a submanifold layer may share a site.
+
+    def split(self) -> tuple[tuple[Tensor | None, ...], tuple]:
+        """The tensors, which autograd must save, and the rest."""
+        return (*self.inputs, *self.outputs, *self.table, *self.reverse, *self.pairs, *self.sums), self[6:]
+
+    @staticmethod
+    def join(tensors: Sequence, rest: tuple) -> "Links":
+        ends = Sorted._make(tensors[:2]), Sorted._make(tensors[2:4])
+        tables = Table._make(tensors[4:7]), Table._make(tensors[7:10]), Pairs._make(tensors[10:13])
+        return Links._make((*ends, *tables, Groups._make(tensors[13:16]), *rest))
+
+
+def pitch_of(slots: int) -> int:
+    return (slots + TABLE_PADDING - 1) // TABLE_PADDING * TABLE_PADDING

@@ -79,7 +79,7 @@ class UNet(nn.SparseModule):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         check_sparse("x", x)
-        y, skips = self.stem(on_sites(x.features, x._sites.unbounded())), []
+        y, skips = self.stem(on_sites(x.features, x._sites.current().unbounded())), []
         for down, encoder in zip(self.down, self.encoder, strict=True):
             skips.append(y)
             y = encoder(down(y))

@@ -1,5 +1,6 @@
 """Batch norm over active rows, alone or across ranks."""
 
+from abc import ABCMeta
 from typing import Any
 
 import torch
@@ -8,14 +9,23 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from sparsepool.checks import check_dtype, check_integer, check_module, check_number
-from sparsepool.functional.batch_norm import NormState, Settings, apply_norm
-from sparsepool.kernels.eager import eager
-from sparsepool.nn.module import SparseModule, weight_and_bias
+from sparsepool.functional.batch_norm import apply_norm
+from sparsepool.kernels.batch_norm import Norm
+from sparsepool.nn.module import SparseModule, is_plain, weight_and_bias
 from sparsepool.tensor import SparseTensor
 
 _STATE_KEYS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
-_READ_THROUGH = frozenset({*_STATE_KEYS, "num_features", "eps", "momentum", "affine", "track_running_stats"})
-TORCH_NORMS = frozenset({nn.BatchNorm1d, nn.SyncBatchNorm})
+_SETTINGS = ("num_features", "eps", "momentum", "affine", "track_running_stats")
+_READ_THROUGH = frozenset(_STATE_KEYS + _SETTINGS)
+
+
+class SyncBatchNorm1d(nn.BatchNorm1d):
+    """Torch's state and keys, with our kernels over `process_group`."""
+
+    process_group: Any = None
+
+    def forward(self, input: Any) -> Any:
+        return apply_norm(input, norm_of(self))
 
 
 class BatchNorm(SparseModule):
@@ -64,12 +74,17 @@ class BatchNorm(SparseModule):
                 state_dict.setdefault(f"{prefix}state.{key}", state_dict.pop(prefix + key))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    @eager
     def forward(self, x: SparseTensor | Tensor) -> Any:
-        return apply_norm(x, state_of(self))
+        state: Any = self._modules["state"]
+        if is_plain(state, _FLAT_NORMS):
+            return apply_norm(x, norm_of(self))
+        # It has a hook or a forward of its own, so it must be called.
+        if isinstance(state, _SYNCHRONISED):
+            state.process_group = _group_of(self, state)
+        return x.with_features(state(x.features)) if isinstance(x, SparseTensor) else state(x)
 
 
-class SyncBatchNorm(BatchNorm):
+class SyncBatchNorm(BatchNorm, metaclass=ABCMeta):
     """One batch norm over all ranks' rows, however uneven. With no process group it is `BatchNorm`."""
 
     def __init__(
@@ -84,6 +99,7 @@ class SyncBatchNorm(BatchNorm):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(channels, eps, momentum, affine, track_running_stats, device, dtype)
+        self.state.__class__ = SyncBatchNorm1d
         self.process_group = process_group
 
     @classmethod
@@ -96,38 +112,73 @@ class SyncBatchNorm(BatchNorm):
                     setattr(model, name, cls.convert(child, process_group))
             return model
         norm: Any = model
-        converted = cls(norm.num_features, process_group=process_group).train(norm.training)
-        for name in _READ_THROUGH:
+        kind = cls if isinstance(norm, BatchNorm) else getattr(type(norm), "_synchronised", ConvertedNorm)
+        if isinstance(norm, ConvertedNorm):
+            kind = type(norm)
+        elif kind is ConvertedNorm and type(norm).forward not in _KNOWN_FORWARDS:
+            raise TypeError(
+                f"{type(norm).__name__} has a forward of its own, which converting it would drop. "
+                "Give it a batch norm as a child instead, or convert the other parts of the model one by one."
+            )
+        converted: Any = kind(norm.num_features).train(norm.training)
+        for name in _STATE_KEYS + _SETTINGS:
             setattr(converted, name, getattr(norm, name))
+        converted.process_group = process_group
         if isinstance(norm, BatchNorm):
             converted.state.training = norm.state.training
-        if isinstance(norm, _BatchNorm) or _flatten_keys in norm._state_dict_hooks.values():
-            converted._register_state_dict_hook(_flatten_keys)
         return converted
 
 
+@SyncBatchNorm.register
+class ConvertedNorm(SyncBatchNorm1d, SparseModule):
+    """What one of torch's norms is converted to. It has no child, so its parameters keep their names."""
+
+
+_FLAT_NORMS = frozenset({nn.BatchNorm1d, nn.SyncBatchNorm, SyncBatchNorm1d, ConvertedNorm})
+_SYNCHRONISED = (SyncBatchNorm1d, nn.SyncBatchNorm)
+_NORMS = _FLAT_NORMS | {BatchNorm, SyncBatchNorm}
+_KNOWN_FORWARDS = frozenset(kind.forward for kind in _FLAT_NORMS)
+
+
 def _flatten_keys(_: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """A model that version 0.1 converted and pickled whole names this hook."""
     for key in _STATE_KEYS:
         if f"{prefix}state.{key}" in state_dict:
             state_dict[prefix + key] = state_dict.pop(f"{prefix}state.{key}")
 
 
-def _group_of(norm: nn.Module, state: nn.Module) -> Any:
-    if not isinstance(norm, SyncBatchNorm) and not isinstance(state, nn.SyncBatchNorm):
-        return None
+def is_plain_norm(module: Any) -> bool:
+    """Whether a container may apply `norm_of(module)` in place of calling it."""
+    state = module._modules.get("state") if is_plain(module, _NORMS) else False
+    return state is None or is_plain(state, _FLAT_NORMS)
+
+
+def _group_of(module: nn.Module, state: nn.Module) -> Any:
+    """Torch's conversion replaces the child, and gives that its own group."""
+    own = module.__dict__.get("process_group")
+    return getattr(state, "process_group", None) if own is None else own
+
+
+def group_name(group: Any) -> str:
+    """The name of a process group, or for None of all ranks. Empty where there are no ranks."""
     if not (dist.is_available() and dist.is_initialized()):
-        return None
-    return vars(norm).get("process_group") or vars(state).get("process_group") or dist.group.WORLD
+        return ""
+    if isinstance(group, int):  # What a rank gets for a group that it is not in.
+        raise ValueError(
+            f"rank {dist.get_rank()} is not in its norm's process_group; give it one that it is in."
+        )
+    return (dist.group.WORLD if group is None else group).group_name
 
 
-def state_of(norm: nn.Module) -> NormState:
+def norm_of(module: nn.Module) -> Norm:
     """What a norm of ours or of torch's would compute with now."""
-    state: Any = norm._modules.get("state", norm)
-    buffers, training = state._buffers, norm.training and state.training
+    state: Any = module._modules.get("state", module)
+    buffers, (weight, bias) = state._buffers, weight_and_bias(state)
     mean, variance = buffers["running_mean"], buffers["running_var"]
-    if training:
-        tracked = buffers["num_batches_tracked"] if state.track_running_stats and mean is not None else None
-        settings = Settings(mean, variance, state.eps, True, tracked, state.momentum, _group_of(norm, state))
-    else:
-        settings = Settings(mean, variance, state.eps, mean is None, None, None, None)
-    return *weight_and_bias(state), settings
+    if not (module.training and state.training):
+        return Norm(weight, bias, mean, variance, None, state.eps, 0.0, mean is None)
+    tracked = buffers["num_batches_tracked"] if state.track_running_stats and mean is not None else None
+    synchronised = isinstance(state, _SYNCHRONISED) or "process_group" in module.__dict__
+    group = group_name(_group_of(module, state)) if synchronised else ""
+    momentum = -1.0 if state.momentum is None else state.momentum
+    return Norm(weight, bias, mean, variance, tracked, state.eps, momentum, True, group)

@@ -8,12 +8,26 @@ from torch import Tensor, nn
 
 from sparsepool.checks import check_dtype, check_groups
 from sparsepool.functional import routes
-from sparsepool.functional.conv import convolve_groups, kernel_size_of
+from sparsepool.functional.conv import convolve, kernel_size_of
 from sparsepool.functional.routes import Route
-from sparsepool.kernels.eager import call_eagerly, eager
-from sparsepool.nn.module import SparseModule
-from sparsepool.rules.geometry import Sizes, strided_geometry, submanifold_geometry
-from sparsepool.tensor import SparseTensor
+from sparsepool.kernels.batch_norm import Norm
+from sparsepool.kernels.tables import Geometry
+from sparsepool.nn.module import SparseModule, weight_and_bias
+from sparsepool.rules.geometry import Sizes, layer_geometry, strided_geometry, submanifold_geometry
+from sparsepool.rules.sites import Sites
+from sparsepool.tensor import SparseTensor, check_sparse, features_on, on_sites
+
+
+def residual_on(sites: Sites, residual: SparseTensor, channels: int) -> Tensor:
+    check_sparse("residual", residual)
+    features = features_on("residual and the convolution's output", sites, residual)
+    if features.shape[1] != channels:
+        raise ValueError(f"residual has {features.shape[1]} channels; expected {channels}.")
+    return features
+
+
+def _geometry_of(layer: Any, size: tuple[int, ...]) -> Geometry:
+    return layer_geometry(strided_geometry, len(size), size, layer.stride, layer.padding, layer.dilation)
 
 
 class Convolution(SparseModule):
@@ -55,12 +69,23 @@ class Convolution(SparseModule):
         raise NotImplementedError
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        if torch.compiler.is_dynamo_compiling():
-            return call_eagerly(Convolution.forward, self, x)
-        weight, groups = self.weight, self.groups
-        return convolve_groups(
-            x, weight, self.bias, groups, self._route(x, kernel_size_of(x, weight, groups))
+        return self._fused(x)
+
+    def _fused(
+        self,
+        x: SparseTensor,
+        norm: Norm | None = None,
+        residual: SparseTensor | None = None,
+        relu: bool = False,
+        *route_arguments: Any,
+    ) -> SparseTensor:
+        (weight, bias), groups = weight_and_bias(self), self.groups
+        route = self._route(x, kernel_size_of(x, weight, groups), *route_arguments)
+        added = None if residual is None else residual_on(route.outputs, residual, weight.shape[0])
+        out = convolve(
+            x.features, weight, route, bias=bias, groups=groups, norm=norm, residual=added, relu=relu
         )
+        return on_sites(out, route.outputs, route.steps)
 
     def extra_repr(self) -> str:
         sizes = "".join(f", {name}={getattr(self, name)}" for name in ("kernel_size", *self._shown))
@@ -89,7 +114,9 @@ class _SubmanifoldConv(Convolution):
         self.dilation = submanifold_geometry(self._dims, kernel_size, dilation).dilation
 
     def _route(self, x: SparseTensor, size: tuple[int, ...]) -> Route:
-        return routes.submanifold_route(x, size, self.dilation)
+        return routes.submanifold_route(
+            x, layer_geometry(submanifold_geometry, len(size), size, self.dilation)
+        )
 
 
 class _Conv(Convolution):
@@ -116,7 +143,7 @@ class _Conv(Convolution):
         _, self.stride, self.padding, self.dilation = geometry
 
     def _route(self, x: SparseTensor, size: tuple[int, ...]) -> Route:
-        return routes.strided_route(x, size, self.stride, self.padding, self.dilation)
+        return routes.strided_route(x, _geometry_of(self, size))
 
 
 class _InverseConv(Convolution):
@@ -162,17 +189,13 @@ class _ConvTranspose(Convolution):
         super().__init__(in_channels, out_channels, kernel_size, groups, bias, device, dtype)
         geometry = strided_geometry(self._dims, kernel_size, stride, padding, dilation)
         _, self.stride, self.padding, self.dilation = geometry
-        self.output_padding = routes.check_output_padding(output_padding, self.stride, self.dilation)
+        self.output_padding = routes.check_output_padding(output_padding, geometry)
 
     def _route(self, x: SparseTensor, size: tuple[int, ...], target: SparseTensor | None = None) -> Route:
-        return routes.transposed_route(
-            x, size, self.stride, self.padding, self.output_padding, self.dilation, target
-        )
+        return routes.transposed_route(x, _geometry_of(self, size), self.output_padding, target)
 
-    @eager
     def forward(self, x: SparseTensor, target: SparseTensor | None = None) -> SparseTensor:
-        route = self._route(x, kernel_size_of(x, self.weight, self.groups), target)
-        return convolve_groups(x, self.weight, self.bias, self.groups, route)
+        return self._fused(x, None, None, False, target)
 
 
 class SubmanifoldConv1d(_SubmanifoldConv):

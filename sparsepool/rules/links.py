@@ -1,58 +1,59 @@
-"""The links between two lists of sites under one geometry, in each form that a kernel reads."""
+"""Planning: the tables between two lists of sites, built before any kernel reads them and then shared."""
 
-from sparsepool.kernels import rules
-from sparsepool.kernels.cache import Cache
-from sparsepool.kernels.tables import Geometry, Pairs, Sorted, Table
-from sparsepool.rules.geometry import is_centred
-from sparsepool.rules.site_list import SiteList
+from sparsepool.kernels.conv import Wanted
+from sparsepool.kernels.search import build_table, pair_search, search_of
+from sparsepool.kernels.tables import NO_GROUPS, NO_PAIRS, NO_TABLE, Geometry, Links, Pairs, Sorted
+from sparsepool.rules.cache import Cache, TraceCache
+from sparsepool.rules.sites import Sites
 
 
-class Links:
-    """Builds each form when it is first asked for, and keeps it.
+def plan(inputs: Sites, outputs: Sites, geometry: Geometry, transposed: bool, wanted: Wanted) -> Links:
+    """The links of a layer from `inputs` to `outputs`. If it is `transposed`, the inputs are the coarse ones.
 
-    A convolution computes the coarse sites from the fine. `transposed` is the other way, which its input
-    gradient and its inverse take. In a submanifold layer both are the same list.
+    A convolution and its inverse share their tables, since each runs over the other's reverse.
     """
+    coarse, fine = (inputs, outputs) if transposed else (outputs, inputs)
+    cache = coarse.cache if fine is coarse else coarse.cache.shared_with(fine.cache)
+    return cache.get(
+        (geometry, transposed, wanted), _plan, cache, inputs, outputs, geometry, transposed, wanted
+    )
 
-    __slots__ = ("_cache", "_identity", "coarse", "fine", "geometry", "symmetric")
 
-    def __init__(self, fine: SiteList, coarse: SiteList, geometry: Geometry) -> None:
-        self.fine, self.coarse, self.geometry = fine, coarse, geometry
-        # If so, the transposed table is the plain one with its offsets reversed, and need not be built.
-        self.symmetric = fine is coarse and is_centred(geometry)
-        keeps_rows = self.symmetric and geometry.offsets == 1
-        self._identity = Table(None, None, None, fine.rows, fine.rows, 1) if keeps_rows else None
-        self._cache = Cache(fine.coords)
+def _plan(
+    cache: Cache | TraceCache,
+    inputs: Sites,
+    outputs: Sites,
+    geometry: Geometry,
+    transposed: bool,
+    wanted: Wanted,
+) -> Links:
+    submanifold = inputs is outputs and geometry.is_centred
+    repeats = submanifold and inputs.may_repeat and geometry.offsets > 1
+    if submanifold and geometry.offsets == 1:
+        ends = (Sorted(inputs.coords, None),) * 2  # Each row meets itself alone, so only their count is read.
+        return Links(*ends, NO_TABLE, NO_TABLE, NO_PAIRS, NO_GROUPS, geometry, transposed, True, False)
+    table, reverse, pairs, sums = NO_TABLE, NO_TABLE, NO_PAIRS, NO_GROUPS
+    ends = inputs.sorted(), outputs.sorted()
+    links = Links(*ends, table, reverse, pairs, sums, geometry, transposed, submanifold, repeats)
 
-    def _ends(self, transposed: bool) -> tuple[Sorted, Sorted, Geometry, bool]:
-        outputs, inputs = (self.fine, self.coarse) if transposed else (self.coarse, self.fine)
-        return outputs.sorted(), inputs.sorted(), self.geometry, transposed
+    found_pairs = NO_PAIRS
+    if wanted.table:
+        search = search_of(links, backward=False)
+        with_pairs = wanted.pairs and not search.transposed and (geometry, "pairs") not in cache
+        found = cache.get(
+            (geometry, search.transposed, wanted.table), build_table, search, wanted.table, with_pairs
+        )
+        table, found_pairs = found.table, found.pairs
+    if wanted.pairs:
+        pairs = cache.get((geometry, "pairs"), _pairs, links, found_pairs)
+    if repeats and wanted.reverse:
+        sums = inputs.repeated_rows()
+    if wanted.reverse and (repeats or not submanifold):
+        search = search_of(links, backward=True)
+        key = geometry, search.transposed, wanted.reverse
+        reverse = cache.get(key, build_table, search, wanted.reverse, False, sums).table
+    return Links(*ends, table, reverse, pairs, sums, geometry, transposed, submanifold, repeats)
 
-    def size(self, transposed: bool = False) -> int:
-        """The number of entries in a table."""
-        return (self.fine if transposed else self.coarse).rows * self.geometry.offsets
 
-    def table(self, transposed: bool = False) -> Table:
-        """Slots in the sorted order of their sites."""
-        return self._identity or self._cache.get(("table", transposed), self.fresh_table, transposed)
-
-    def fresh_table(self, transposed: bool = False) -> Table:
-        """As `table`, but not kept."""
-        return self.fine.builder.table(*self._ends(transposed))
-
-    def tiles(self, transposed: bool = False) -> Table:
-        """CUDA only. Slots grouped by the offsets that they use."""
-        return self._identity or self._cache.get(transposed, self._cut_tiles, transposed)
-
-    def _cut_tiles(self, transposed: bool) -> Table:
-        return rules.tiles(*self._ends(transposed))
-
-    def pairs(self, transposed: bool = False) -> Pairs:
-        """Kernels only. Both lists must have rows."""
-        if self._identity:
-            return Pairs(None, None, None, self.fine.rows, 1)
-        pairs = self._cache.get("pairs", self._list_pairs)
-        return pairs.reversed() if transposed else pairs
-
-    def _list_pairs(self) -> Pairs:
-        return rules.pairs(self.coarse.sorted(), self.fine.sorted(), self.geometry, self.symmetric)
+def _pairs(links: Links, found: Pairs) -> Pairs:
+    return build_table(pair_search(links), "", True).pairs if found.starts is None else found

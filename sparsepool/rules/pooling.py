@@ -1,49 +1,18 @@
-"""Which rows belong to each sample or site: the padded table for users, and the groups that kernels read."""
+"""Which rows belong to each sample, as the padded table for users."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sparsepool.checks import INT32, check_integer
-from sparsepool.kernels.active_pooling import Groups
-from sparsepool.kernels.eager import eager
+from sparsepool.checks import INT32, check_size
+from sparsepool.kernels.active_pooling import group_rows
+from sparsepool.kernels.indexing import rows_or_zeros
+from sparsepool.kernels.operators import operator, unknown_size
 from sparsepool.rules.arrays import as_integers
 from sparsepool.rules.rulebook import Array
-from sparsepool.rules.site_list import SiteList, check_coords
-from sparsepool.rules.sites import Sites
+from sparsepool.rules.sites import check_coords
 
 
-def group_rows(owners: Tensor, count: int) -> Groups:
-    """The rows of each of `count` groups, ascending. `owners` is int32, and may name no group."""
-    # These are cached, and backward cannot save what was made in inference mode.
-    with torch.inference_mode(False):
-        owners = owners.clone(memory_format=torch.contiguous_format)
-        ascending, order = owners.sort(stable=True)
-        groups = torch.arange(count + 1, dtype=torch.int32, device=owners.device)
-        return Groups(order.int(), torch.searchsorted(ascending, groups, out_int32=True), owners)
-
-
-def samples(sites: Sites) -> Groups:
-    return sites.cache.get("samples", lambda: group_rows(sites.coords[:, 0], sites.batch_size))
-
-
-def distinct_sites(repeating: Sites) -> tuple[Sites, Groups]:
-    """The distinct sites, sorted, and the rows on each, ascending. Counting them is a host read."""
-    coords, order = repeating.list.sorted()
-    rows = len(coords)
-    order = coords.new_empty(0) if order is None else order
-    is_start = coords.new_ones(rows + 1, dtype=torch.bool)
-    is_start[1:-1] = (coords[1:] != coords[:-1]).any(1)
-    owners = torch.empty_like(order)
-    owners[order] = is_start[:-1].cumsum(0, dtype=torch.int32) - 1
-    starts = is_start.nonzero()[:, 0].int()
-    distinct = SiteList(
-        coords.index_select(0, starts[:-1]), in_order=True, box=repeating.list.box() if rows else None
-    )
-    return Sites(distinct, repeating.spatial_shape, repeating.batch_size), Groups(order, starts, owners)
-
-
-@eager
 def active_pooling_table(coords: Array, batch_size: int | None = None) -> Array:
     """int32 `[batch_size, 1 + max_active]`: each sample's count, then its row numbers ascending, then zeros.
 
@@ -51,16 +20,19 @@ def active_pooling_table(coords: Array, batch_size: int | None = None) -> Array:
     """
     integers = as_integers("coords", coords)
     check_coords(integers)
-    owners = integers[:, 0]
+    owners, count = integers[:, 0], 0 if batch_size is None else check_size("batch_size", batch_size, 1)
+    if isinstance(coords, np.ndarray):
+        return _numpy_table(owners.numpy(), _checked_count(owners, count))
+    return pooling_table(owners, count)
+
+
+def _checked_count(owners: Tensor, batch_size: int) -> int:
     least, greatest = torch.stack(owners.aminmax()).tolist() if len(owners) else (0, 0)
-    limit = INT32[-1] if batch_size is None else check_integer("batch_size", batch_size, 1)
+    limit = batch_size or INT32[-1]
     if least < 0 or greatest >= limit:
         raise ValueError(f"coords has batch indices from {least} to {greatest}; expected 0 to {limit - 1}.")
-    count = greatest + 1 if batch_size is None else limit
-    _check_size(count, 0)
-    if isinstance(coords, np.ndarray):
-        return _numpy_table(owners.numpy(), count)
-    return _device_table(owners.int(), count)
+    _check_size(batch_size or greatest + 1, 0)
+    return batch_size or greatest + 1
 
 
 def _check_size(count: int, max_active: int) -> None:
@@ -81,13 +53,27 @@ def _numpy_table(owners: np.ndarray, count: int) -> np.ndarray:
     return table
 
 
-def _device_table(owners: Tensor, count: int) -> Tensor:
-    order, starts, _ = group_rows(owners, count)
-    sizes = starts.diff()
-    max_active = int(sizes.max())
-    _check_size(count, max_active)
-    table = owners.new_zeros(count, 1 + max_active)
-    table[:, 0] = sizes
-    sample = owners[order]
-    table[sample, torch.arange(1, 1 + len(order), device=order.device) - starts[sample]] = order
-    return table
+def _table(owners: Tensor, count: int) -> Tensor:
+    order, starts, _ = group_rows(owners.int(), count)
+    assert order is not None and starts is not None
+    firsts, ends = starts.narrow(0, 0, count)[:, None], starts.narrow(0, 1, count)[:, None]
+    max_active = (ends - firsts).max().item()
+    if isinstance(max_active, int):
+        _check_size(count, max_active)
+    entries = firsts + torch.arange(max_active, device=owners.device)
+    return torch.cat([ends - firsts, rows_or_zeros(order, torch.where(entries < ends, entries, -1))], dim=1)
+
+
+def _is_given(batch_size: int) -> bool:
+    return not isinstance(batch_size, int) or batch_size > 0
+
+
+@operator(
+    fake=lambda owners, batch_size: owners.new_empty(
+        (batch_size if _is_given(batch_size) else unknown_size(1), unknown_size(2)), dtype=torch.int32
+    ),
+    standard=lambda owners, count: _table(owners, count if _is_given(count) else owners.max().item() + 1),
+)
+def pooling_table(owners: Tensor, batch_size: int) -> Tensor:
+    """A `batch_size` of 0 stands for the greatest of `owners` plus one."""
+    return _table(owners, _checked_count(owners, batch_size))

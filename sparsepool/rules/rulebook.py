@@ -1,6 +1,5 @@
 """Convolution tables for users to read, derived from the kernels' own."""
 
-import functools
 from collections.abc import Sequence
 from typing import Generic, TypeVar, cast
 
@@ -8,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsepool.kernels import rules_numpy
-from sparsepool.kernels.eager import eager
+from sparsepool.kernels.conv import Wanted
+from sparsepool.kernels.search import reading_of
+from sparsepool.kernels.tables import Geometry
+from sparsepool.rules import in_numpy
 from sparsepool.rules.arrays import as_tensor
 from sparsepool.rules.geometry import Sizes, strided_geometry, submanifold_geometry
-from sparsepool.rules.links import Links
+from sparsepool.rules.links import plan
 from sparsepool.rules.sites import Sites, make_sites
 
 Array = TypeVar("Array", np.ndarray, Tensor)
@@ -24,28 +25,33 @@ class Rulebook(Generic[Array]):
     Made by `submanifold` and `convolution`. It holds NumPy arrays or tensors, whichever came in.
     """
 
-    def __init__(self, links: Links, like: Array) -> None:
-        self._links = links
-        self._numpy = isinstance(like, np.ndarray)
+    def __init__(self, inputs: Sites, outputs: Sites, geometry: Geometry, like: Array) -> None:
+        self._ends, self._geometry, self._numpy = (inputs, outputs), geometry, isinstance(like, np.ndarray)
+        self._parts: dict[str, Tensor] = {}
 
     def _export(self, tensor: Tensor) -> Array:
         return cast(Array, tensor.numpy() if self._numpy else tensor)
 
-    @functools.cached_property
+    @property
     def out_coords(self) -> Array:
         """int32 [N_out, 1 + D]"""
-        return self._export(self._links.coarse.coords.clone())
+        if "out_coords" not in self._parts:
+            self._parts["out_coords"] = self._ends[1].coords.clone()
+        return self._export(self._parts["out_coords"])
 
     def _neighbors(self) -> Tensor:
-        table = self._links.fresh_table()
-        assert table.neighbors is not None
-        by_slot = table.neighbors[:, : table.slots]
-        return by_slot.contiguous() if table.rows is None else by_slot[:, table.rows.argsort()]
+        if self._numpy and len(self._ends[0].coords):
+            inputs, outputs = (sites.coords.numpy().astype(np.int64) for sites in self._ends)
+            return torch.from_numpy(in_numpy.neighbors(outputs, inputs, self._geometry))
+        links = plan(*self._ends, self._geometry, False, Wanted("plain"))
+        return reading_of(links).by_row(links.inputs.coords.device).int()
 
-    @functools.cached_property
+    @property
     def neighbors(self) -> Array:
         """int32 [K, N_out]: the input row under each offset, or -1."""
-        return self._export(self._neighbors())
+        if "neighbors" not in self._parts:
+            self._parts["neighbors"] = self._neighbors()
+        return self._export(self._parts["neighbors"])
 
     def pairs(self) -> list[Array]:
         """For each offset, int32 [n, 2]: (input row, output row), by output row."""
@@ -56,19 +62,17 @@ class Rulebook(Generic[Array]):
 
 
 def _sites(coords: np.ndarray | Tensor, spatial_shape: Sequence[int] | None = None) -> Sites:
-    if not isinstance(coords, np.ndarray):
-        return make_sites(coords, spatial_shape)
-    return make_sites(as_tensor("coords", coords), spatial_shape, builder=rules_numpy)
+    return make_sites(
+        as_tensor("coords", coords) if isinstance(coords, np.ndarray) else coords, spatial_shape
+    )
 
 
-@eager
 def submanifold(coords: Array, kernel_size: Sizes, dilation: Sizes = 1) -> Rulebook[Array]:
     """The rulebook of a convolution whose output sites are its input sites, row for row."""
     sites = _sites(coords)
-    return Rulebook(sites.links(sites, submanifold_geometry(sites.dims, kernel_size, dilation)), coords)
+    return Rulebook(sites, sites, submanifold_geometry(sites.dims, kernel_size, dilation), coords)
 
 
-@eager
 def convolution(
     coords: Array,
     kernel_size: Sizes,
@@ -80,4 +84,4 @@ def convolution(
     """The rulebook of a convolution onto every site whose window holds an active one, sorted."""
     sites = _sites(coords, spatial_shape)
     geometry = strided_geometry(sites.dims, kernel_size, stride, padding, dilation)
-    return Rulebook(sites.reached(geometry).links(sites, geometry), coords)
+    return Rulebook(sites, sites.reached(geometry), geometry, coords)

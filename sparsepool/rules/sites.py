@@ -1,75 +1,159 @@
-"""Active sites on their grid, and all that is built from them."""
+"""Active sites on their grid, and the other sites that are made from them."""
 
-import functools
 from collections.abc import Sequence
-from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from sparsepool.checks import INT32, check_integer
-from sparsepool.kernels.cache import Cache
-from sparsepool.kernels.tables import Axes, Box, Geometry
-from sparsepool.rules.geometry import check_box, output_box, output_shape, per_axis
-from sparsepool.rules.links import Links
-from sparsepool.rules.site_list import SiteList, copy_coords
+from sparsepool.checks import INT32, check_size, check_tensor
+from sparsepool.kernels import sites as ops
+from sparsepool.kernels.active_pooling import group_rows
+from sparsepool.kernels.indexing import positions, unsorted
+from sparsepool.kernels.tables import Axes, Geometry, Groups, Sorted
+from sparsepool.kernels.tracing import tracing
+from sparsepool.rules.cache import Cache, TraceCache
+from sparsepool.rules.edits import Edits, TracedEdits
+from sparsepool.rules.geometry import MAX_DIMS, output_shape, per_axis
 
-# Past so many candidates a site, it is cheaper to spread the sites along one axis at a time.
-_MOST_CANDIDATES = 16
+# The sorted sites, and their bounds as kernels/sites.py describes them.
+Survey = tuple[Sorted, Tensor]
 
 
 class Sites:
-    """Caches tables by geometry. Sites refer only to sites made from them, so there are no cycles."""
+    """Coordinates in their row order, with a cache of all that is built from them.
 
-    __slots__ = ("_links", "batch_size", "cache", "dims", "list", "spatial_shape")
+    They are sorted and checked when first needed. Sites refer only to sites made from them, so there are no
+    cycles. Code that takes sites from a tensor starts with `current`.
+    """
 
-    def __init__(self, sites: SiteList, spatial_shape: Axes | None, batch_size: int) -> None:
-        self.list, self.spatial_shape, self.batch_size = sites, spatial_shape, batch_size
-        self.dims = sites.coords.shape[1] - 1
-        self.cache = Cache(sites.coords)
-        self._links: dict[tuple[SiteList, Geometry], Links] = {}
+    def __init__(
+        self,
+        coords: Tensor,
+        spatial_shape: Axes | None,
+        batch_size: int,
+        *,
+        may_repeat: bool = False,
+        check: bool = True,
+        survey: Survey | None = None,
+        edits: Edits | TracedEdits | None = None,
+    ) -> None:
+        """Takes over `coords`, contiguous int32. Without `check`, sorting them reads nothing back."""
+        self.coords, self.spatial_shape, self.batch_size = coords, spatial_shape, batch_size
+        self.dims, self.may_repeat, self._check = coords.shape[1] - 1, may_repeat, check
+        self._start(survey, edits)
 
-    @property
-    def coords(self) -> Tensor:
-        return self.list.coords
+    def _start(self, survey: Survey | None, edits: Edits | TracedEdits | None) -> None:
+        self._survey, self._traced = survey, tracing()
+        self.cache: Cache | TraceCache
+        if self._traced:
+            self.cache, self._edits, self._edition = TraceCache(), edits or TracedEdits(), 0
+            return
+        if self.coords.is_inference():  # Torch would count no writes to it, and backward could not save it.
+            with torch.inference_mode(False):
+                self.coords, self._survey = self.coords.clone(), None
+        self.cache = Cache(self.coords.get_device() if self.coords.is_cuda else None)
+        self._edits = edits or Edits(self.coords)
+        self._edition = self._edits.count(self.coords)
 
-    def links(self, fine: "Sites", geometry: Geometry) -> Links:
-        """The links that have these as their coarse sites."""
-        key = (fine.list, geometry)
-        return self._links.get(key) or self._links.setdefault(key, Links(fine.list, self.list, geometry))
+    def current(self) -> "Sites":
+        """These sites, rid of whatever no longer follows from their coordinates."""
+        if tracing() == self._traced:
+            if self._edits.count(self.coords) != self._edition:
+                self._check = True
+                self._start(None, self._edits)
+        elif self._traced:  # They have come out of a trace. torch.func leaves its wrappers on them.
+            self.coords = self.coords.clone()
+            self._start(None, None)
+        else:  # A trace cannot rely on what was built outside it, so it gets sites of its own.
+            own = self.on(self.coords)
+            own.hand_out()
+            return own
+        return self
+
+    def hand_out(self) -> Tensor:
+        """The coordinates, for a user who may write to them."""
+        if tracing() == self._traced:
+            self._edits.hand_out(self.coords)
+        elif self._traced:
+            return self.current().hand_out()
+        return self.coords
+
+    def on(self, coords: Tensor) -> "Sites":
+        """Other coordinates on the same grid."""
+        return Sites(
+            coords, self.spatial_shape, self.batch_size, may_repeat=self.may_repeat, check=self._check
+        )
+
+    def _sort(self, check: bool) -> Survey:
+        grid = self.spatial_shape or (), self.batch_size
+        coords, order, bounds = ops.sort_sites(self.coords, *grid, check, self.may_repeat)
+        return Sorted(coords, order), bounds
+
+    def survey(self) -> Survey:
+        return self._survey or self.cache.get(("survey", self._check), self._sort, self._check)
+
+    def checked_coords(self) -> Tensor:
+        """For code that indexes by coordinates: sites that were taken on trust are checked now."""
+        (ascending, order), _ = self._survey or self.cache.get(("survey", True), self._sort, True)
+        if order is None or not tracing():
+            return self.coords
+        # A traced program keeps the check only if it uses the result.
+        return ascending.index_select(0, unsorted(positions(order), order))
+
+    def sorted(self) -> Sorted:
+        return self.survey()[0]
 
     def reached(self, geometry: Geometry, output_padding: Axes | None = None) -> "Sites":
         """The output sites of a convolution or, given `output_padding`, of a transposed one."""
-        return self.cache.get((geometry, output_padding), self._reach, geometry, output_padding)[0]
+        return self._made(("reached", geometry, output_padding), self._reach, geometry, output_padding)[0]
 
     def _reach(self, geometry: Geometry, output_padding: Axes | None) -> tuple["Sites", Tensor]:
-        transposed = output_padding is not None
         shape = self.spatial_shape and output_shape(self.spatial_shape, geometry, output_padding)
-        sites = self.list
-        for part, limits in _passes(geometry, transposed, shape):
-            box = output_box(sites.box(), part, transposed, limits) if sites.rows else None
-            if box and box.cells:
-                check_box("the output sites", box)
-                coords = sites.builder.reach(sites.coords, part, transposed, box, sites.settled)
-            else:
-                coords, box = sites.coords[:0], None
-            sites = SiteList(coords, in_order=True, box=box, builder=sites.builder)
-            sites.settled = part.most_reached(transposed) == 1  # Else they are a copy, made after the read.
-        return Sites(sites, shape, self.batch_size), sites.coords
+        (coords, _), bounds = self.survey()
+        coords, bounds = ops.reach_sites(coords, bounds, geometry, output_padding is not None, shape or ())
+        return Sites(coords, shape, self.batch_size, survey=(Sorted(coords, None), bounds)), coords
+
+    def distinct(self) -> tuple["Sites", Groups]:
+        """The distinct sites, sorted, and the rows on each, ascending. Counting them is a host read."""
+        return self._made("distinct", self._find_distinct)[:2]
+
+    def _find_distinct(self) -> tuple["Sites", Groups, Tensor]:
+        ascending, bounds = self.survey()
+        coords, starts, owners = ops.distinct_sites(ascending)
+        sites = Sites(coords, self.spatial_shape, self.batch_size, survey=(Sorted(coords, None), bounds))
+        order = starts[:-1] if ascending.order is None else ascending.order
+        return sites, Groups(order, starts, owners), coords
+
+    def _made(self, key: Any, build: Any, *args: Any) -> Any:
+        """Cached sites, unless a user has moved them since: those then belong to that user's tensor."""
+        made = self.cache.get(key, build, *args)
+        if made[0]._edits.count(made[0].coords):
+            return self._made((key, "again"), build, *args)
+        return made
+
+    def repeated_rows(self) -> Groups:
+        """The rows of each site that has several. Counting them is a host read."""
+        return self.cache.get("repeated rows", ops.repeated_rows, self.sorted())
+
+    def samples(self) -> Groups:
+        """The rows of each sample."""
+        return self.cache.get("samples", self._group_samples)
+
+    def _group_samples(self) -> Groups:
+        return group_rows((self.checked_coords() if self._check else self.coords)[:, 0], self.batch_size)
 
     def unbounded(self) -> "Sites":
         """The same sites on a grid without edges."""
-        if self.spatial_shape is None:
-            return self
-        return self.cache.get("unbounded", Sites, self.list, None, self.batch_size)
+        return self if self.spatial_shape is None else self.cache.get("unbounded", self._without_edges)
 
-    def check_inside(self) -> None:
-        """For code that indexes by coordinates: sites that were taken on trust are checked now."""
-        if self.list.rows:
-            _check_inside(self.list.box(), self.spatial_shape, self.batch_size)
+    def _without_edges(self) -> "Sites":
+        survey = self.survey() if self._check else None
+        options = {"may_repeat": self.may_repeat, "check": self._check, "edits": self._edits}
+        return Sites(self.coords, None, self.batch_size, survey=survey, **options)  # type: ignore[arg-type]
 
     def __reduce__(self) -> tuple:
-        return Sites, (self.list, self.spatial_shape, self.batch_size)
+        return Sites, (self.coords, self.spatial_shape, self.batch_size), {"may_repeat": self.may_repeat}
 
 
 class Step(NamedTuple):
@@ -79,57 +163,22 @@ class Step(NamedTuple):
     sites: Sites
 
 
-@functools.lru_cache(maxsize=1024)
-def _passes(
-    geometry: Geometry, transposed: bool, shape: Axes | None
-) -> list[tuple[Geometry, Sequence[int | None]]]:
-    """Geometries that reach, one after another, what `geometry` does, each with the limits of its axes."""
-    dims = len(geometry.size)
-    limits = shape or (None,) * dims
-    if geometry.most_reached(transposed) <= _MOST_CANDIDATES:
-        return [(geometry, limits)]
-
-    def along(axis: int, values: Sequence, neutral: int | None) -> tuple:
-        return tuple(values[i] if i == axis else neutral for i in range(dims))
-
-    return [
-        (Geometry(*map(along, [axis] * 4, geometry, (1, 1, 0, 1))), along(axis, limits, None))
-        for axis in range(dims)
-    ]
-
-
-def _check_grid(
-    dims: int, spatial_shape: Sequence[int] | None, batch_size: int | None
-) -> tuple[Axes | None, int | None]:
-    return (
-        None if spatial_shape is None else per_axis("spatial_shape", spatial_shape, dims, 1, INT32.stop),
-        None if batch_size is None else check_integer("batch_size", batch_size, 1),
-    )
-
-
-def _check_inside(box: Box, spatial_shape: Axes | None, batch_size: int | None) -> int:
-    """Check that the sites in `box` lie on the grid, and return the batch size."""
-    high = box.high
-    if box.low[0] < 0 or high[0] >= (batch_size or INT32[-1]):
-        expected = f"0 to {batch_size - 1} for batch_size {batch_size}" if batch_size else f"0 to {INT32[-2]}"
-        raise ValueError(f"coords has batch indices from {box.low[0]} to {high[0]}; expected {expected}.")
-    if spatial_shape and (min(box.low[1:]) < 0 or any(map(int.__ge__, high[1:], spatial_shape))):
+def check_coords(coords: Tensor) -> None:
+    check_tensor("coords", coords)
+    if coords.is_floating_point() or coords.is_complex() or coords.dtype == torch.bool:
+        raise TypeError(f"coords must be integers, got {coords.dtype}. For points, use sparsepool.voxelize.")
+    if coords.dim() != 2 or not 2 <= coords.shape[1] <= 1 + MAX_DIMS:
         raise ValueError(
-            f"coords run from {box.low[1:]} to {high[1:]}, outside spatial_shape {spatial_shape}. "
-            "Shift the sites, or leave spatial_shape out for a grid without edges."
+            f"coords must be [N, 1 + D]: rows of a batch index and 1 to {MAX_DIMS} axes. "
+            f"Got {list(coords.shape)}."
         )
-    return batch_size or high[0] + 1
 
 
-def _repeats_error(sites: SiteList, repeats: int) -> ValueError:
-    coords, order = sites.sorted()
-    assert order is not None
-    first = int((coords[1:] == coords[:-1]).all(1).nonzero()[0])
-    return ValueError(
-        f"coords has {repeats} repeated sites, the first at rows {order[first]} and {order[first + 1]}: "
-        f"{tuple(coords[first].tolist())}. "
-        "Merge them with sparsepool.coalesce, or build the tensor with sparsepool.voxelize."
-    )
+def samples_in(bounds: Tensor) -> int:
+    """The greatest batch index plus one, and at least one."""
+    greatest: Any = bounds[bounds.shape[0] // 2].clamp(min=0).item()
+    torch._check(greatest >= 0)
+    return greatest + 1
 
 
 def make_sites(
@@ -139,15 +188,24 @@ def make_sites(
     *,
     check: bool = True,
     allow_repeats: bool = False,
-    builder: ModuleType | None = None,
 ) -> Sites:
     """Sites from a copy of a user's coordinates, checked with one host read."""
-    copy = copy_coords(coords)
-    shape, batch_size = _check_grid(copy.shape[1] - 1, spatial_shape, batch_size)
-    sites = SiteList(copy, builder=builder)
-    if sites.rows and (check or batch_size is None):
-        box, repeats = sites.survey(coords)
-        batch_size = _check_inside(box, shape, batch_size)
-        if repeats and not allow_repeats:
-            raise _repeats_error(sites, repeats)
-    return Sites(sites, shape, batch_size or 1)
+    check_coords(coords)
+    traced = tracing()
+    if not traced and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return make_sites(coords, spatial_shape, batch_size, check=check, allow_repeats=allow_repeats)
+    shape = None
+    if spatial_shape is not None:
+        shape = per_axis("spatial_shape", spatial_shape, coords.shape[1] - 1, 1, INT32.stop, check_size)
+    samples = 0 if batch_size is None else check_size("batch_size", batch_size, 1)
+    survey = None
+    if check or batch_size is None:
+        ascending, order, bounds = ops.sort_sites(coords, shape or (), samples, True, allow_repeats)
+        survey, samples = (
+            (Sorted(ascending, order), bounds),
+            samples_in(bounds) if batch_size is None else samples,
+        )
+        allow_repeats = allow_repeats and (traced or bool(bounds[-1]))
+    copy = coords.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+    return Sites(copy, shape, samples, may_repeat=allow_repeats, check=survey is not None, survey=survey)

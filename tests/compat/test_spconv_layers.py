@@ -364,7 +364,7 @@ def test_tables_are_freed_without_the_cycle_collector(device):
     try:
         y = network(x)
         step, loss = y.find_indice_pair("a"), y.features.sum()
-        coords = [weakref.ref(snapshot.sites.coords) for snapshot in (step._source, step._target)]
+        coords = [weakref.ref(sites.coords) for sites in (step._source, step._target)]
         loss.backward()
         del x, y, step
         assert [ref() for ref in coords] == [None, None]

@@ -17,32 +17,37 @@ __global__ void pack_weight(const __grid_constant__ ConvArgs args, T* packed) {
   const int offsets = args.table.offsets, offset = blockIdx.y;
   const int first_in = blockIdx.x * kSide, first_out = blockIdx.z * kSide;
   const int source_offset = args.flip ? offsets - 1 - offset : offset;
-  const int rows = args.transpose ? args.in_channels : args.out_channels;
-  const int columns = args.transpose ? args.out_channels : args.in_channels;
-  const int column = (args.transpose ? first_out : first_in) + threadIdx.x;
+  const WeightStrides& strides = args.strides;
+  const bool transpose = strides.out < strides.in;
   await_predecessor();
 #pragma unroll
   for (int i = threadIdx.y, j = 0; j < kSide / kPackRows; i += kPackRows, ++j) {
-    const int64_t row = (args.transpose ? first_in : first_out) + i;
-    const bool exists = row < rows && column < columns;
-    square[i][threadIdx.x] =
-        exists ? read(args.weight, (row * offsets + source_offset) * columns + column) : 0;
+    const int64_t out = first_out + (transpose ? threadIdx.x : i),
+                  in = first_in + (transpose ? i : threadIdx.x);
+    const int64_t source = out * strides.out + source_offset * strides.offset + in * strides.in;
+    square[i][threadIdx.x] = out < args.out_channels && in < args.in_channels ? read(args.weight, source) : 0;
   }
   __syncthreads();
   for (int i = threadIdx.y; i < kSide; i += kPackRows) {
     const int64_t out = first_out + i, in = first_in + threadIdx.x;
     if (out >= args.out_channels || in >= args.pitch) continue;
-    const float value = args.transpose ? square[threadIdx.x][i] : square[i][threadIdx.x];
+    const float value = transpose ? square[threadIdx.x][i] : square[i][threadIdx.x];
     packed[(out * offsets + offset) * args.pitch + in] = value;
   }
+}
+
+bool is_packed(const ConvArgs& args) {
+  const WeightStrides& strides = args.strides;
+  return strides.in == 1 && strides.offset == args.pitch && args.pitch == args.in_channels &&
+         strides.out == int64_t{args.table.offsets} * args.pitch && !args.flip &&
+         args.weight.dtype == args.dtype && aligned_to_16(args.weight.data);
 }
 
 }  // namespace
 
 void conv(const ConvArgs& given, const Launch& launch) {
   ConvArgs args = given;
-  if (args.transpose || args.flip || args.weight.dtype != args.dtype || args.pitch != args.in_channels ||
-      !aligned_to_16(args.weight.data)) {
+  if (!is_packed(args)) {
     const dim3 squares(ceil_div(args.pitch, kSide), args.table.offsets, ceil_div(args.out_channels, kSide));
     with_type(args.dtype, [&](auto value) {
       using T = decltype(value);

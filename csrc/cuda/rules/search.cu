@@ -229,8 +229,4 @@ void search_for_neighbors(const Search& search, const Found& found, const Launch
   });
 }
 
-void find_neighbors(const FindNeighborsArgs& args, const Launch& launch) {
-  search_for_neighbors(args.search, {args.neighbors, nullptr, offsets_of(args.search.geometry)}, launch);
-}
-
 }  // namespace sparsepool

@@ -44,8 +44,8 @@ __device__ int work_of(const uint64_t* band, int key_bits) {
 
 // Writes the sorted slots with each chunk's bands in the order of their work, so that a convolution can deal
 // them out evenly without looking at them. A last band that is not full stays last.
-__device__ void write_bands(const CutIntoTilesArgs& args, const Sorter& sorter) {
-  const uint32_t slots = args.search.slots, bands = slots / kBand, per_chunk = (1 << args.chunk_bits) / kBand;
+__device__ void write_bands(const TileOrder& args, uint32_t slots, const Sorter& sorter) {
+  const uint32_t bands = slots / kBand, per_chunk = (1 << args.chunk_bits) / kBand;
   const uint32_t warp = thread_index() / 32, warps = gridDim.x * kTeamWarps;
   int32_t* const works = sorter.spare();
   for (uint32_t band = warp; band < bands; band += warps) {
@@ -77,7 +77,7 @@ __device__ void write_bands(const CutIntoTilesArgs& args, const Sorter& sorter) 
 
 // In Gray order, consecutive masks differ by one offset. In plain order a carry changes many.
 __global__ void __launch_bounds__(kTeamThreads)
-    sort_by_masks(const __grid_constant__ CutIntoTilesArgs args, Plain plain, Sorter sorter) {
+    sort_by_masks(const __grid_constant__ TileOrder args, Plain plain, Sorter sorter) {
   sorter.for_each([&](uint32_t slot) {
     uint32_t key = slot >> args.chunk_bits, parity = 0, word = 0, mask = plain.mask(0, slot);
     for (int i = 0; i < args.key_bits; ++i) {
@@ -90,14 +90,14 @@ __global__ void __launch_bounds__(kTeamThreads)
   });
   // With more chunks than the key has room for, some far apart share a number. That costs only locality.
   sorter.sort(32, min(32, args.key_bits + bit_length((plain.slots - 1) >> args.chunk_bits)));
-  write_bands(args, sorter);
+  write_bands(args, plain.slots, sorter);
 }
 
 constexpr int kTileWarps = 4;
 
 // A block fills a tile. Each lane has two slots, and the warps take turns at the offsets.
 // It finds in `rows` the slot that each comes from.
-__global__ void fill_tiles(const __grid_constant__ CutIntoTilesArgs args, Plain plain) {
+__global__ void fill_tiles(const __grid_constant__ TileOrder args, Plain plain, int32_t* neighbors) {
   await_predecessor();
   const int64_t slot = int64_t{blockIdx.x} * kTileSlots + lane_index() * 2;
   int32_t source[2];
@@ -118,7 +118,7 @@ __global__ void fill_tiles(const __grid_constant__ CutIntoTilesArgs args, Plain 
 #pragma unroll
     for (int j = 0; j < 32 / kTileWarps; ++j) {
       const int bit = j * kTileWarps + warp_index();
-      int32_t* column = args.neighbors + (word * 32 + bit) * plain.pitch;
+      int32_t* column = neighbors + (word * 32 + bit) * plain.pitch;
       if (used >> bit & 1) *reinterpret_cast<int2*>(column + slot) = {neighbor[j][0], neighbor[j][1]};
     }
   }
@@ -131,7 +131,7 @@ __global__ void fill_tiles(const __grid_constant__ CutIntoTilesArgs args, Plain 
 
 // A warp takes kTablePadding slots under one offset at a time. Such pieces follow each other as the lists do.
 __global__ void __launch_bounds__(kTeamThreads)
-    write_pairs(const __grid_constant__ ListPairsArgs args, Plain plain, int64_t* totals) {
+    write_pairs(const __grid_constant__ PairLists args, Plain plain, int64_t* totals) {
   constexpr int kRounds = kTablePadding / 32;
   const uint32_t per_offset = plain.pitch / kTablePadding;
   const WarpRun own(per_offset * plain.offsets, 1);
@@ -175,19 +175,29 @@ __global__ void __launch_bounds__(kTeamThreads)
   if (thread_index() == gridDim.x * kTeamThreads - 1) args.starts[plain.offsets] = min(next, args.capacity);
 }
 
-}  // namespace
-
-void cut_into_tiles(const CutIntoTilesArgs& args, const Launch& launch) {
-  const Plain plain = Plain::search(args.search, offsets_of(args.search.geometry), launch);
+void cut_into_tiles(const Plain& plain, const TileOrder& tiling, int32_t* neighbors, const Launch& launch) {
   const Sorter sorter(plain.slots, false, launch);
-  start(sort_by_masks, sorter.grid, launch, args, plain, sorter);
-  start(fill_tiles, {dim3(plain.pitch / kTileSlots), 32 * kTileWarps, 0, true}, launch, args, plain);
+  start(sort_by_masks, sorter.grid, launch, tiling, plain, sorter);
+  const Grid grid{dim3(plain.pitch / kTileSlots), 32 * kTileWarps, 0, true};
+  start(fill_tiles, grid, launch, tiling, plain, neighbors);
 }
 
-void list_pairs(const ListPairsArgs& args, const Launch& launch) {
-  const Plain plain = Plain::search(args.search, args.offsets, launch);
+void list_pairs(Plain plain, const PairLists& pairs, const Launch& launch) {
+  plain.offsets = pairs.offsets;
   const Grid grid = team_for(plain.pitch / kTablePadding * plain.offsets, kTeamWarps, launch);
-  start(write_pairs, grid, launch, args, plain, launch.scratch<int64_t>(grid.blocks.x));
+  start(write_pairs, grid, launch, pairs, plain, launch.scratch<int64_t>(grid.blocks.x));
+}
+
+}  // namespace
+
+void build_table(const BuildTableArgs& args, const Launch& launch) {
+  const int offsets = offsets_of(args.search.geometry);
+  const bool tiled = args.tiling.used;
+  if (args.neighbors && !tiled) search_for_neighbors(args.search, {args.neighbors, nullptr, offsets}, launch);
+  if (!tiled && !args.pairs.starts) return;
+  const Plain plain = Plain::search(args.search, tiled ? offsets : args.pairs.offsets, launch);
+  if (tiled) cut_into_tiles(plain, args.tiling, args.neighbors, launch);
+  if (args.pairs.starts) list_pairs(plain, args.pairs, launch);
 }
 
 }  // namespace sparsepool

@@ -1,88 +1,85 @@
 """spconv's indices, which a model may edit at any time, and the checked sites that the layers read."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsepool.kernels.internals import writes_to
+from sparsepool.kernels.tracing import tracing
 from sparsepool.rules.sites import Sites, make_sites
 
 
-class Snapshot(NamedTuple):
-    """Indices as a layer found them. The tables are cached on this copy, so they are never stale."""
-
-    sites: Sites
-    repeats: int = 0  # The rows whose site an earlier row has too.
-
-    def is_on(self, spatial_shape: Sequence[int] | None, batch_size: int) -> bool:
-        shape = None if spatial_shape is None else tuple(spatial_shape)
-        return self.sites.spatial_shape == shape and self.sites.batch_size == batch_size
-
-    def equals(self, coords: Tensor) -> bool:
-        own = self.sites.coords
-        return own is coords or (own.device == coords.device and torch.equal(own, coords))
+def _is_on(sites: Sites | None, spatial_shape: Sequence[int] | None, batch_size: int) -> bool:
+    shape = None if spatial_shape is None else tuple(spatial_shape)
+    return sites is not None and sites.spatial_shape == shape and sites.batch_size == batch_size
 
 
-def _take_snapshot(indices: Tensor, spatial_shape: Sequence[int] | None, batch_size: int) -> Snapshot:
-    sites = make_sites(indices, spatial_shape, batch_size, check=False)
-    repeats = sites.list.survey(indices)[1] if sites.list.rows else 0
-    sites.check_inside()
-    return Snapshot(sites, repeats)
+def _equals(sites: Sites, tensor: Tensor) -> bool:
+    return sites.coords.device == tensor.device and torch.equal(sites.coords, tensor)
 
 
 class Indices:
-    """One tensor of indices with its last snapshot, shared by all sparse tensors that have those indices.
+    """One tensor of indices with the sites last made from it, shared by all sparse tensors that have them.
 
-    A layer's output starts as a snapshot alone, and most models never ask for more. Once a tensor is out, it
-    is compared with the snapshot before each use. On a GPU that would wait for the device, so it is skipped
-    while nobody has asked for the tensor and torch has counted no write to it.
+    The sites are a copy, so their tables are never stale. A layer's output starts as sites alone, and most
+    models never ask for more. Once a tensor is out, it is compared with the sites before each use. On a GPU
+    that would wait for the device, so it is skipped while nobody has asked for the tensor and torch has
+    counted no write to it. A traced program cannot compare, so it makes new sites from a tensor that is out.
     """
 
-    __slots__ = ("_snapshot", "_tensor", "_version")
-
-    def __init__(self, tensor: Any, snapshot: Snapshot | None = None) -> None:
+    def __init__(self, tensor: Any, sites: Sites | None = None) -> None:
         """`tensor` is None for a layer's output, and else whatever the user gave."""
-        self._tensor, self._snapshot = tensor, snapshot
-        self._version: int | None = None  # The tensor's, when it last equalled the snapshot.
+        self._tensor, self._sites = tensor, sites
+        self._writes: int | None = None  # To the tensor, when it last equalled the sites.
 
     def tensor(self) -> Tensor:
-        if self._tensor is None and self._snapshot:
-            with torch.inference_mode(False):  # Or torch would not count the writes.
-                self._tensor = self._snapshot.sites.coords.clone()
-        self._version = None
+        if self._tensor is None and self._sites is not None:
+            if tracing():
+                self._tensor = self._sites.coords.clone()
+            else:
+                with torch.inference_mode(False):  # Or torch would not count the writes.
+                    self._tensor = self._sites.coords.clone()
+        self._writes = None
         return self._tensor
 
-    def hold(self, snapshot: Snapshot) -> bool:
-        """Whether the indices equal `snapshot` now, and it is their last."""
+    def of(self, sites: Sites) -> "Indices":
+        """For an output on `sites`: these same indices if they still equal them, else new ones."""
+        return self if not tracing() and self._hold(sites) else Indices(None, sites)
+
+    def _hold(self, sites: Sites) -> bool:
         tensor = self._tensor
-        if snapshot is not self._snapshot:
+        if sites is not self._sites:
             return False
-        if tensor is None or (self._version is not None and self._version == tensor._version):
+        if tensor is None or (self._writes is not None and self._writes == writes_to(tensor)):
             return True
-        if unchanged := snapshot.equals(tensor):
-            self._keep(snapshot, tensor)
+        if unchanged := _equals(sites, tensor):
+            self._keep(sites, tensor)
         return unchanged
 
-    def _keep(self, snapshot: Snapshot, tensor: Tensor) -> None:
-        self._snapshot = snapshot
-        self._version = None if tensor.is_cpu or tensor.is_inference() else tensor._version
+    def _keep(self, sites: Sites, tensor: Tensor) -> None:
+        self._sites = sites
+        self._writes = None if tensor.is_cpu or tensor.is_inference() else writes_to(tensor)
 
     def read(
-        self, spatial_shape: Sequence[int] | None, batch_size: int, likely: Snapshot | None = None
-    ) -> Snapshot:
+        self, spatial_shape: Sequence[int] | None, batch_size: int, likely: Sites | None = None
+    ) -> Sites:
         """The indices as they are now, checked. If they equal `likely`, its tables serve again."""
-        snapshot = self._snapshot
-        if snapshot and snapshot.is_on(spatial_shape, batch_size) and self.hold(snapshot):
-            return snapshot
-        tensor = self.tensor()
+        sites, traced = self._sites, tracing()
+        may_hold = sites is not None and (self._tensor is None or not traced)
+        if sites is not None and may_hold and _is_on(sites, spatial_shape, batch_size) and self._hold(sites):
+            return sites.current()
+        tensor = self.tensor() if self._tensor is None else self._tensor
         if not isinstance(tensor, Tensor) or tensor.is_floating_point():
             found = getattr(tensor, "dtype", f"a {type(tensor).__name__}")
             raise TypeError(f"indices is {found}; expected a torch tensor of integers.")
-        if not (likely and likely.is_on(spatial_shape, batch_size) and likely.equals(tensor)):
-            likely = _take_snapshot(tensor, spatial_shape, batch_size)
+        if traced:
+            return make_sites(tensor, spatial_shape, batch_size, allow_repeats=True)
+        if not (likely and _is_on(likely, spatial_shape, batch_size) and _equals(likely, tensor)):
+            likely = make_sites(tensor, spatial_shape, batch_size, allow_repeats=True)
         self._keep(likely, tensor)
-        return likely
+        return likely.current()
 
     def __reduce__(self) -> tuple:
-        return Indices, (self._tensor, self._snapshot)  # A copy of the tensor counts its writes afresh.
+        return Indices, (self._tensor, self._sites)  # A copy of the tensor counts its writes afresh.

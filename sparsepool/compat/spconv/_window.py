@@ -6,25 +6,20 @@ import torch
 from torch import Tensor
 
 from sparsepool.checks import check_integer
-from sparsepool.compat.spconv._indices import Indices, Snapshot
+from sparsepool.compat.spconv._indices import Indices
 from sparsepool.compat.spconv.core import ConvAlgo, IndiceData, SparseConvTensor
 from sparsepool.compat.spconv.modules import SparseModule
 from sparsepool.functional.routes import Route
 from sparsepool.kernels.tables import Geometry
-from sparsepool.rules.geometry import MAX_DIMS, Sizes, strided_geometry
+from sparsepool.rules.geometry import MAX_DIMS, Sizes, layer_geometry, strided_geometry
 from sparsepool.rules.sites import Sites
 
 _MOST_ROWS = "max_num_voxels_during_training"
 
 
-def route_between(source: Sites, target: Sites, geometry: Geometry, transposed: bool) -> Route:
-    links = source.links(target, geometry) if transposed else target.links(source, geometry)
-    return Route(links, transposed, target, ())
-
-
-def moved(x: SparseConvTensor, features: Tensor, indices: Indices, snapshot: Snapshot) -> SparseConvTensor:
-    """`features` on other sites, with all else from `x`."""
-    y, shape = x.replace_feature(features), snapshot.sites.spatial_shape
+def moved(x: SparseConvTensor, features: Tensor, indices: Indices, sites: Sites) -> SparseConvTensor:
+    """`features` on `sites`, with all else from `x`."""
+    y, shape = x.replace_feature(features), sites.spatial_shape
     y._indices, y.spatial_shape, y.indice_dict = indices, shape and list(shape), x.indice_dict.copy()
     return y
 
@@ -64,21 +59,18 @@ class WindowLayer(SparseModule):
                 f"indice_key {self.indice_key!r} is taken by an earlier layer. Only submanifold layers share "
                 "a key, and inverse layers refer to one; give this layer its own."
             )
-        return strided_geometry(dims, kernel_size, (*self.stride,), (*self.padding,), (*self.dilation,))
+        sizes = (*self.stride,), (*self.padding,), (*self.dilation,)
+        return layer_geometry(strided_geometry, dims, kernel_size, *sizes)
 
-    def _stepped(
-        self, x: SparseConvTensor, source: Snapshot, route: Route, features: Tensor
-    ) -> SparseConvTensor:
+    def _stepped(self, x: SparseConvTensor, route: Route, features: Tensor) -> SparseConvTensor:
         """`features` at the end of `route`, with the way back under this layer's key."""
-        target = Snapshot(route.sites)
-        y = moved(x, features, Indices(None, target), target)
+        inputs, outputs, geometry, transposed, _ = route
+        y = moved(x, features, Indices(None, outputs), outputs)
         if self.indice_key is not None:
-            step = IndiceData(
-                route.links.geometry, route.transposed, source, target, x._indices, y._indices, False
-            )
+            step = IndiceData(geometry, transposed, inputs, outputs, x._indices, y._indices, False)
             y.indice_dict[self.indice_key] = step
         if (most_rows := self.get_max_num_voxels()) is not None:
-            most_rows.clamp_(min=len(features))
+            most_rows.clamp_(min=features.shape[0])
         return y
 
     def extra_repr(self) -> str:

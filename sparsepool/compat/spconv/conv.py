@@ -1,45 +1,24 @@
 """spconv's convolutions. A weight is `[out, *kernel, in / groups]`, as ours is."""
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from sparsepool.checks import check_dtype, check_floats, check_groups, check_vector
-from sparsepool.compat.spconv._indices import Indices, Snapshot
-from sparsepool.compat.spconv._repeats import RepeatConv, RepeatLinks, distinct
-from sparsepool.compat.spconv._window import WindowLayer, moved, route_between
+from sparsepool.checks import check_dtype, check_groups
+from sparsepool.compat.spconv._window import WindowLayer, moved
 from sparsepool.compat.spconv.core import ConvAlgo, IndiceData, SparseConvTensor, check_tensor, checked
 from sparsepool.compat.spconv.modules import FUSIBLE
-from sparsepool.functional.active_pooling import pool_groups, spread_groups
-from sparsepool.functional.batch_norm import NormState, apply_norm
-from sparsepool.functional.conv import computed_features, convolve, convolve_groups, kernel_size_of
-from sparsepool.functional.groups import bundles
-from sparsepool.functional.routes import Route, submanifold_route
-from sparsepool.kernels.eager import eager
+from sparsepool.functional.conv import convolve, kernel_size_of
+from sparsepool.functional.routes import Route
+from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.tables import Axes, Geometry
-from sparsepool.rules.geometry import Sizes, per_axis, submanifold_geometry
-from sparsepool.tensor import SparseTensor, on_sites
-
-# The norm that follows a convolution, if any, and whether a ReLU follows that.
-Tail = tuple[NormState | None, bool]
-
-
-class _Job(NamedTuple):
-    """One call of a layer, once it is checked."""
-
-    input: SparseConvTensor
-    x: SparseTensor
-    source: Snapshot
-    weight: Tensor
-    size: Axes
-    tail: Tail
-
-
-def _finished(features: Tensor, tail: Tail) -> Tensor:
-    norm, relu = tail
-    return features if norm is None else apply_norm(features, norm, relu)
+from sparsepool.kernels.tracing import tracing
+from sparsepool.nn.module import weight_and_bias
+from sparsepool.rules.geometry import Sizes, layer_geometry, per_axis, submanifold_geometry
+from sparsepool.rules.sites import Sites
+from sparsepool.tensor import SparseTensor, features_on
 
 
 class SparseConvolution(WindowLayer):
@@ -119,125 +98,99 @@ class SparseConvolution(WindowLayer):
     def is_inverseable(self) -> bool:
         return self.indice_key is not None and not self.subm
 
-    @eager
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
-        y = self._convolve(input)
+        y = self._fused(input)
         return y if add_input is None else y + add_input
 
-    def _convolve(self, input: SparseConvTensor, tail: Tail = (None, False)) -> SparseConvTensor:
+    def _fused(
+        self, input: SparseConvTensor, norm: Norm | None = None, residual: None = None, relu: bool = False
+    ) -> SparseConvTensor:
         check_tensor(input)
         earlier = input.indice_dict.get(self.indice_key)
-        x, source = checked(input, earlier._target if earlier else None)
-        weight = self.weight
-        size = kernel_size_of(x, weight, self.groups)
-        job = _Job(input, x, source, weight, size, tail)
-        if self.conv1x1:
-            return self._pointwise(job)
-        if self.subm:
-            return self._submanifold(job, earlier)
-        return self._inverse(job, earlier) if self.inverse else self._onto_new_sites(job)
-
-    def _along(self, route: Route, x: SparseTensor, weight: Tensor, tail: Tail) -> Tensor:
-        if self.groups > 1:
-            return _finished(convolve_groups(x, weight, self.bias, self.groups, route).features, tail)
-        norm, relu = tail
-        return convolve(computed_features(x, weight), weight, self.bias, route, norm, None, relu).features
-
-    def _pointwise(self, job: _Job) -> SparseConvTensor:
-        input, x, _, weight, size, tail = job
-        if self.groups == 1:
-            # spconv reads this weight's memory as [in, out], and its checkpoints were trained so.
-            weight = weight.reshape(weight.shape[-1], *size, -1).transpose(0, -1)
-        return input.replace_feature(self._along(submanifold_route(x, size, 1), x, weight, tail))
-
-    def _submanifold(self, job: _Job, earlier: IndiceData | None) -> SparseConvTensor:
-        input, x, source, weight, size, tail = job
-        geometry, keys = submanifold_geometry(len(size), size, (*self.dilation,)), input.indice_dict.copy()
-        if earlier:
-            self._check_shared_key(earlier, geometry, source)
-        if self.indice_key is not None and not (earlier and earlier._source is source):
-            indices = input._indices
-            keys[self.indice_key] = IndiceData(geometry, False, source, source, indices, indices, True)
-        if source.repeats:
-            features = self._over_repeats(job, geometry)
+        x, (weight, bias) = checked(input, earlier._target if earlier else None), weight_and_bias(self)
+        sites, size = x._sites, kernel_size_of(x, weight, self.groups)
+        features = x.features
+        if self.conv1x1 or self.subm:
+            geometry = layer_geometry(submanifold_geometry, len(size), size, (*self.dilation,))
+            route = Route(sites, sites, geometry)
+            if not self.conv1x1:
+                self._check_shared_key(earlier, geometry, sites)
+            elif self.groups == 1:
+                # spconv reads this weight's memory as [in, out], and its checkpoints were trained so.
+                weight = weight.reshape(weight.shape[-1], *size, -1).transpose(0, -1)
+        elif self.inverse:
+            step, features = self._step_to_undo(earlier, size, x)
+            route = Route(
+                step._target.current(), step._source.current(), step._geometry, not step._transposed
+            )
         else:
-            features = self._along(route_between(x._sites, x._sites, geometry, False), x, weight, tail)
-        y = input.replace_feature(features)
-        y.indice_dict = keys
+            geometry = self._new_geometry(input, len(size), size)
+            reached = sites.reached(geometry, self._extra_cells(geometry) if self.transposed else None)
+            route = Route(sites, reached, geometry, self.transposed)
+
+        out = convolve(features, weight, route, bias=bias, groups=self.groups, norm=norm, relu=relu)
+        if self.conv1x1 or self.subm:
+            return self._in_place(input, route, out, earlier)
+        if self.inverse:  # The same tensor of indices comes back, unless it has been edited since.
+            return moved(input, out, step._source_indices.of(route.outputs), route.outputs)
+        return self._stepped(input, route, out)
+
+    def _in_place(
+        self, input: SparseConvTensor, route: Route, features: Tensor, earlier: IndiceData | None
+    ) -> SparseConvTensor:
+        sites, y = route.outputs, input.replace_feature(features)
+        y._indices = indices = input._indices.of(sites) if tracing() else input._indices
+        if not self.conv1x1:
+            y.indice_dict = input.indice_dict.copy()
+            if self.indice_key is not None and not (earlier and earlier._source is sites):
+                y.indice_dict[self.indice_key] = IndiceData(
+                    route.geometry, False, sites, sites, indices, indices, True
+                )
         return y
-
-    def _over_repeats(self, job: _Job, geometry: Geometry) -> Tensor:
-        _, x, (sites, repeats), weight, _, tail = job
-        links = sites.cache.get(("repeats", geometry), RepeatLinks, sites, repeats, geometry)
-        if not (x.features.requires_grad and torch.is_grad_enabled()):
-            return self._along(Route(links, False, sites, ()), x, weight, tail)
-        features = computed_features(x, weight)
-        whole = (features, weight, check_vector("bias", self.bias, len(weight), features))
-        if self.groups == 1:
-            return _finished(RepeatConv.apply(*whole, links), tail)
-        parts = [RepeatConv.apply(*bundle, links) for bundle in bundles(*whole, self.groups)]
-        return _finished(torch.cat(parts, dim=1), tail)
-
-    def _onto_new_sites(self, job: _Job) -> SparseConvTensor:
-        input, x, source, weight, size, tail = job
-        geometry = self._new_geometry(input, len(size), size)
-        if source.repeats:
-            sites, groups = distinct(source.sites)
-            x = on_sites(pool_groups(check_floats("features", x.features), groups, "sum"), sites)
-        target = x._sites.reached(geometry, self._extra_cells(geometry) if self.transposed else None)
-        route = route_between(x._sites, target, geometry, self.transposed)
-        return self._stepped(input, source, route, self._along(route, x, weight, tail))
-
-    def _inverse(self, job: _Job, earlier: IndiceData | None) -> SparseConvTensor:
-        input, x, source, weight, size, tail = job
-        step = self._step_to_undo(earlier, size, source)
-        before, indices = step._source, step._source_indices
-        # The table serves every row of a repeated site, but the gradient's table finds only the first.
-        merges = before.repeats and torch.is_grad_enabled()
-        sites, groups = distinct(before.sites) if merges else (before.sites, None)
-        route = route_between(step._target.sites, sites, step._geometry, not step._transposed)
-        if groups is None:
-            features = self._along(route, x, weight, tail)
-        else:
-            features = _finished(spread_groups(self._along(route, x, weight, (None, False)), groups), tail)
-        # The same tensor of indices comes back, unless it has been edited since.
-        return moved(input, features, indices if indices.hold(before) else Indices(None, before), before)
 
     def _extra_cells(self, geometry: Geometry) -> Axes:
         """The output padding that gives spconv's transposed grid, which takes no account of dilation."""
         axes = zip(self.output_padding, geometry.size, geometry.dilation, strict=True)
         return tuple(extra - (size - 1) * (dilation - 1) for extra, size, dilation in axes)
 
-    def _check_shared_key(self, earlier: IndiceData, geometry: Geometry, source: Snapshot) -> None:
-        if earlier.is_subm and earlier._geometry == geometry and earlier._source is source:
+    def _check_shared_key(self, earlier: IndiceData | None, geometry: Geometry, sites: Sites) -> None:
+        if earlier is None or (
+            earlier.is_subm and earlier._geometry == geometry and earlier._source is sites
+        ):
             return
-        for name, theirs, ours in [
+        facts: list[tuple[str, Any, Any]] = [
             ("submanifold", earlier.is_subm, True),
             ("kernel_size", earlier._geometry.size, geometry.size),
             ("dilation", earlier._geometry.dilation, geometry.dilation),
-            ("spatial_shape", earlier._source.sites.spatial_shape, source.sites.spatial_shape),
-            ("rows", earlier._source.sites.list.rows, source.sites.list.rows),
-        ]:
+        ]
+        if not tracing():  # Where these are symbols, the layer gets tables for its own sites all the same.
+            facts.append(("spatial_shape", earlier._source.spatial_shape, sites.spatial_shape))
+            facts.append(("rows", len(earlier._source.coords), len(sites.coords)))
+        for name, theirs, ours in facts:
             if theirs != ours:
                 raise ValueError(
                     f"indice_key {self.indice_key!r} belongs to a layer with {name}={theirs}, but this one "
                     f"has {name}={ours}. Give it another key, or none."
                 )
 
-    def _step_to_undo(self, step: IndiceData | None, size: Axes, source: Snapshot) -> IndiceData:
+    def _step_to_undo(
+        self, step: IndiceData | None, size: Axes, x: SparseTensor
+    ) -> tuple[IndiceData, Tensor]:
+        """The step under this layer's key, and the features on that step's output sites."""
         key = f"indice_key {self.indice_key!r}"
         if step is None or step.is_subm:
             raise ValueError(f"{key} names no earlier strided convolution or pool for this layer to undo.")
         if step._geometry.size != size:
             raise ValueError(f"kernel_size is {list(size)}; expected {step.ksize}, as under {key}.")
-        made, given = step._target.sites, source.sites
-        if made.spatial_shape != given.spatial_shape or not source.equals(made.coords):
+        made, given = step._target, x._sites
+        if made is given:
+            return step, x.features
+        if made.spatial_shape != given.spatial_shape:
             raise ValueError(
-                f"input has {given.list.rows} rows on the grid {given.spatial_shape}, which are not the "
-                f"{made.list.rows} on {made.spatial_shape} that the layer with {key} made. "
-                "The layers in between must keep the sites and their order."
+                f"input is on the grid {given.spatial_shape}, and the layer with {key} made sites on "
+                f"{made.spatial_shape}. The layers in between must keep the sites and their order."
             )
-        return step
+        return step, features_on(f"input and the output of the layer with {key}", made, x)
 
     def extra_repr(self) -> str:
         options = f", groups={self.groups}" * (self.groups > 1) + ", bias=False" * (self.bias is None)

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsepool.compat.spconv._indices import Indices, Snapshot
-from sparsepool.compat.spconv._repeats import distinct
-from sparsepool.kernels.eager import eager
+from sparsepool.compat.spconv._indices import Indices
 from sparsepool.kernels.tables import Geometry
+from sparsepool.kernels.tracing import tracing
+from sparsepool.rules.sites import Sites
 from sparsepool.tensor import SparseTensor, check_features, on_sites
+from sparsepool.voxels import merged
 
 
 class ConvAlgo(enum.Enum):
@@ -30,20 +31,27 @@ class IndiceData:
 
     _geometry: Geometry
     _transposed: bool
-    _source: Snapshot
-    _target: Snapshot
+    _source: Sites
+    _target: Sites
     _source_indices: Indices
     _target_indices: Indices
     is_subm: bool
 
     indices = property(lambda self: self._source_indices.tensor())
     out_indices = property(lambda self: self._target_indices.tensor())
-    spatial_shape = property(lambda self: _as_list(self._source.sites.spatial_shape))
-    out_spatial_shape = property(lambda self: _as_list(self._target.sites.spatial_shape))
+    spatial_shape = property(lambda self: _as_list(self._source.spatial_shape))
+    out_spatial_shape = property(lambda self: _as_list(self._target.spatial_shape))
     ksize = property(lambda self: list(self._geometry.size))
     stride = property(lambda self: list(self._geometry.stride))
     padding = property(lambda self: list(self._geometry.padding))
     dilation = property(lambda self: list(self._geometry.dilation))
+
+
+def _as_int(size: Any) -> Any:
+    """In a traced program a size stays a symbol, so that it may differ at each call."""
+    if tracing() and isinstance(size, int | torch.SymInt | Tensor):
+        return size.item() if isinstance(size, Tensor) else size
+    return int(size)
 
 
 def _as_list(spatial_shape: Any) -> Any:
@@ -76,8 +84,10 @@ class SparseConvTensor:
     ) -> None:
         self._features = features
         self.indices = indices
-        self.spatial_shape: Any = None if spatial_shape is None else [int(cells) for cells in spatial_shape]
-        self.batch_size = int(batch_size)
+        self.spatial_shape: Any = (
+            None if spatial_shape is None else [_as_int(cells) for cells in spatial_shape]
+        )
+        self.batch_size = _as_int(batch_size)
         self.indice_dict = {} if indice_dict is None else indice_dict
         self.grid: Tensor | None = torch.empty(0) if grid is None else grid
         self.voxel_num, self.benchmark, self.force_algo = voxel_num, benchmark, force_algo
@@ -124,7 +134,7 @@ class SparseConvTensor:
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
         """Other features with the same indices, keys and tables."""
         other = object.__new__(SparseConvTensor)
-        other.__dict__ = self.__dict__.copy()
+        other.__dict__.update(self.__dict__)
         other._features, other.spatial_shape = feature, _as_list(self.spatial_shape)
         return other
 
@@ -140,13 +150,12 @@ class SparseConvTensor:
     def find_indice_pair(self, key: Any) -> IndiceData | None:
         return self.indice_dict.get(key)
 
-    @eager
     def dense(self, channels_first: bool = True) -> Tensor:
         """`[B, C, *spatial_shape]`, or with the channels last. A repeated site shows its last row."""
-        x, snapshot = checked(self)
-        if snapshot.repeats:
-            sites, (order, starts, _) = distinct(snapshot.sites)
-            x = on_sites(x.features.index_select(0, order[starts[1:] - 1]), sites)
+        x = checked(self)
+        if x._sites.may_repeat:
+            sites, groups = x._sites.distinct()
+            x = on_sites(merged(x.features, groups, "last"), sites)
         return x.dense() if channels_first else x.dense().movedim(1, -1).contiguous()
 
     def minus(self) -> "SparseConvTensor":
@@ -163,13 +172,12 @@ class SparseConvTensor:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
 
-def checked(x: SparseConvTensor, likely: Snapshot | None = None) -> tuple[SparseTensor, Snapshot]:
-    """What `x` holds now, once its parts are seen to agree. The SparseTensor may repeat a site."""
+def checked(x: SparseConvTensor, likely: Sites | None = None) -> SparseTensor:
+    """What `x` holds now, once its parts are seen to agree. It may repeat a site."""
     check_tensor(x)
-    snapshot = x._indices.read(x.spatial_shape, x.batch_size, likely)
-    features = x._features
-    check_features(features, snapshot.sites.coords)
-    return on_sites(features, snapshot.sites), snapshot
+    sites = x._indices.read(x.spatial_shape, x.batch_size, likely)
+    check_features(x._features, sites.coords)
+    return on_sites(x._features, sites)
 
 
 def check_tensor(x: SparseConvTensor) -> None:

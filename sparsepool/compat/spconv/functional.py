@@ -4,22 +4,21 @@ from collections.abc import Sequence
 
 import torch
 
-from sparsepool.compat.spconv._indices import Indices, Snapshot
+from sparsepool.compat.spconv._indices import Indices
 from sparsepool.compat.spconv._window import moved
 from sparsepool.compat.spconv.core import SparseConvTensor, checked
-from sparsepool.kernels.eager import eager
+from sparsepool.kernels.tracing import tracing
 from sparsepool.tensor import SparseTensor
 from sparsepool.voxels import coalesce
 
 
-@eager
 def operands(tensors: Sequence[SparseConvTensor], summed: bool) -> list[SparseTensor]:
     """Tensors that share a grid and, if they are to be `summed`, a channel count."""
     if not isinstance(tensors, Sequence):
         raise TypeError(f"input is a {type(tensors).__name__}; expected a list of SparseConvTensors.")
-    parts = [checked(x)[0] for x in tensors]
-    kinds = [(x.batch_size, x._sites.dims, x.spatial_shape, str(x.coords.device)) for x in parts]
-    if len(set(kinds)) != 1:
+    parts = [checked(x) for x in tensors]
+    kinds = [(x.batch_size, x._sites.dims, x.spatial_shape, str(x._sites.coords.device)) for x in parts]
+    if not kinds or any(kind != kinds[0] for kind in kinds):
         raise ValueError(f"expected tensors of one (batch_size, axes, spatial_shape, device), got {kinds}.")
     channels = [x.features.shape[1] for x in parts]
     if summed and len(set(channels)) > 1:
@@ -27,17 +26,20 @@ def operands(tensors: Sequence[SparseConvTensor], summed: bool) -> list[SparseTe
     return parts
 
 
-@eager
 def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     """The sum on all sites that any of the tensors has, sorted.
 
     It has the keys of the tensor with the most rows if it has as many, and else none.
     """
     parts = operands(tens, summed=True)
-    features, coords = torch.cat([x.features for x in parts]), torch.cat([x.coords for x in parts])
+    features, coords = torch.cat([x.features for x in parts]), torch.cat([x._sites.coords for x in parts])
     total = coalesce(features, coords, "sum", parts[0].spatial_shape, parts[0].batch_size)
-    largest, snapshot = max(tens, key=lambda x: len(x.features)), Snapshot(total._sites)
-    y = moved(largest, total.features, Indices(None, snapshot), snapshot)
+    if tracing():  # Which has the most rows is not known there, so the sum has no keys.
+        y = moved(tens[0], total.features, Indices(None, total._sites), total._sites)
+        y.indice_dict = {}
+        return y
+    largest = max(tens, key=lambda x: len(x.features))
+    y = moved(largest, total.features, Indices(None, total._sites), total._sites)
     if len(y.features) != len(largest.features):
         y.indice_dict = {}
     return y

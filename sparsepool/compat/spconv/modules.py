@@ -7,10 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparsepool.compat.spconv.core import SparseConvTensor
-from sparsepool.functional.batch_norm import apply_norm
-from sparsepool.kernels.eager import eager
-from sparsepool.nn.batch_norm import state_of
-from sparsepool.nn.containers import NORMS, RELUS, is_plain
+from sparsepool.nn import fusion
+from sparsepool.nn.batch_norm import ConvertedNorm
 
 # The convolutions add themselves. A subclass may have a forward of its own, which fusing would skip.
 FUSIBLE: set[type] = set()
@@ -31,12 +29,20 @@ class _OnFeatures(nn.Module):
         return super().forward(input)
 
 
+class _ConvertedNorm(_OnFeatures, ConvertedNorm):
+    """What `SyncBatchNorm.convert` makes of the two below."""
+
+
 class SparseBatchNorm(_OnFeatures, nn.BatchNorm1d):
     """Torch's layer, for sparse tensors too."""
+
+    _synchronised = _ConvertedNorm
 
 
 class SparseSyncBatchNorm(_OnFeatures, nn.SyncBatchNorm):
     """Torch's layer, for sparse tensors too."""
+
+    _synchronised = _ConvertedNorm
 
 
 class SparseReLU(_OnFeatures, nn.ReLU):
@@ -60,7 +66,7 @@ class RemoveGrid(SparseModule):
 
 def is_spconv_module(module: Any) -> bool:
     """Whether a container hands this module the sparse tensor."""
-    return isinstance(module, (SparseModule, SparseBatchNorm, SparseReLU))
+    return isinstance(module, (SparseModule, SparseBatchNorm, SparseReLU, _ConvertedNorm))
 
 
 def is_sparse_conv(module: Any) -> bool:
@@ -103,24 +109,8 @@ class SparseSequential(SparseModule):
             raise KeyError(f"the name '{len(self)}' is taken; give this module another.")
         self.add_module(str(len(self)) if name is None else name, module)
 
-    @eager
     def forward(self, input: Any) -> Any:
-        x = input
-        pending: list[Any] = [None, None, *reversed(self._modules.values())]
-        while len(pending) > 2:
-            module = pending.pop()
-            if not isinstance(x, SparseConvTensor):
-                x = module(x)
-            elif is_plain(module, FUSIBLE) and is_plain(pending[-1], NORMS):
-                x = module._convolve(x, (state_of(pending.pop()), _pop_relu(pending)))
-            elif is_spconv_module(module):
-                x = module(x)
-            elif is_plain(module, NORMS):
-                x = x.replace_feature(apply_norm(x.features, state_of(module), _pop_relu(pending)))
-            else:
-                x = x.replace_feature(module(x.features))
-        return x
+        return fusion.run_in_order(_SPCONV, self._modules.values(), input)
 
 
-def _pop_relu(pending: list[Any]) -> bool:
-    return is_plain(pending[-1], RELUS) and pending.pop() is not None
+_SPCONV = fusion.Dialect(SparseConvTensor, SparseConvTensor.replace_feature, FUSIBLE, is_spconv_module)

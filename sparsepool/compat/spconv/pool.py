@@ -5,16 +5,12 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from sparsepool.checks import check_floats
-from sparsepool.compat.spconv._repeats import distinct
-from sparsepool.compat.spconv._window import WindowLayer, route_between
+from sparsepool.compat.spconv._window import WindowLayer
 from sparsepool.compat.spconv.core import ConvAlgo, SparseConvTensor, checked
 from sparsepool.compat.spconv.modules import SparseModule
-from sparsepool.functional.active_pooling import active_pooling, pool_groups
+from sparsepool.functional.active_pooling import active_pooling
 from sparsepool.functional.pooling import pool
 from sparsepool.functional.routes import Route
-from sparsepool.kernels.active_pooling import Groups
-from sparsepool.kernels.eager import eager
-from sparsepool.kernels.precision import widened
 from sparsepool.rules.geometry import Sizes
 
 
@@ -38,39 +34,31 @@ class _Pool(WindowLayer):
         super().__init__(ndim, sizes, indice_key, algo, record_voxel_count, name)
         self.subm = False
 
-    @eager
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        x, source = checked(input)
+        x = checked(input)
         if x._sites.dims != self.ndim:
             raise ValueError(f"input has {x._sites.dims} axes; expected {self.ndim}.")
         geometry = self._new_geometry(input, self.ndim, (*self.kernel_size,))
-        sites, groups = distinct(source.sites) if source.repeats else (source.sites, None)
-        route = route_between(sites, sites.reached(geometry), geometry, False)
-        pooled = self._pooled(check_floats("features", x.features), groups, route)
-        return self._stepped(input, source, route, pooled)
+        route = Route(x._sites, x._sites.reached(geometry), geometry)
+        return self._stepped(input, route, self._pooled(check_floats("features", x.features), route))
 
-    def _pooled(self, features: Tensor, groups: Groups | None, route: Route) -> Tensor:
+    def _pooled(self, features: Tensor, route: Route) -> Tensor:
         raise NotImplementedError
 
 
 class SparseMaxPool(_Pool):
     """The greatest of each window's rows and 0. spconv starts from 0, and its checkpoints were trained so."""
 
-    def _pooled(self, features: Tensor, groups: Groups | None, route: Route) -> Tensor:
-        features = features if groups is None else pool_groups(features, groups, "max")
+    def _pooled(self, features: Tensor, route: Route) -> Tensor:
         # Unlike relu, this does not save its result, which a later layer may then overwrite.
-        return pool(features, route, "max").features.clamp(min=0)
+        return pool(features, route, "max").clamp(min=0)
 
 
 class SparseAvgPool(_Pool):
     """The mean of each window's rows."""
 
-    def _pooled(self, features: Tensor, groups: Groups | None, route: Route) -> Tensor:
-        if groups is None:
-            return pool(features, route, "mean").features
-        sums = pool(pool_groups(widened(features), groups, "sum"), route, "sum").features
-        counts = pool(groups.starts.diff()[:, None].to(sums.dtype), route, "sum").features
-        return (sums / counts).to(features.dtype)
+    def _pooled(self, features: Tensor, route: Route) -> Tensor:
+        return pool(features, route, "mean")
 
 
 class _FixedAxes(_Pool):
@@ -126,14 +114,12 @@ class SparseAvgPool4d(_FixedAxes, SparseAvgPool):
 class SparseGlobalMaxPool(SparseModule):
     """The greatest of each sample's rows, as `[B, C]`. It may be negative, and is 0 for an empty sample."""
 
-    @eager
     def forward(self, input: SparseConvTensor) -> Tensor:
-        return active_pooling(checked(input)[0], mode="max")
+        return active_pooling(checked(input), mode="max")
 
 
 class SparseGlobalAvgPool(SparseModule):
     """The mean of each sample's rows, as `[B, C]`. It is 0 for an empty sample."""
 
-    @eager
     def forward(self, input: SparseConvTensor) -> Tensor:
-        return active_pooling(checked(input)[0], mode="mean")
+        return active_pooling(checked(input), mode="mean")

@@ -9,9 +9,7 @@ from torch import Tensor
 
 from sparsepool.checks import check_floats, check_integer
 from sparsepool.kernels.tables import Box
-from sparsepool.rules.geometry import MAX_DIMS, check_box
-from sparsepool.rules.pooling import distinct_sites
-from sparsepool.rules.site_list import SiteList
+from sparsepool.rules.geometry import MAX_DIMS
 from sparsepool.rules.sites import Sites
 
 
@@ -51,8 +49,7 @@ class PointToVoxel:
         self.vsize, self.coors_range = size.tolist(), low.tolist() + high.tolist()
         self.grid_size = [int(count + 0.5) for count in cells]
         self.grid_stride = [math.prod(self.grid_size[axis + 1 :]) for axis in range(self.ndim)]
-        self._box = Box((0,) * (1 + self.ndim), (1, *self.grid_size))
-        check_box("the cells of coors_range_xyz", self._box)
+        Box((0,) * (1 + self.ndim), (1, *self.grid_size)).check("the cells of coors_range_xyz")
 
     def __call__(
         self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
@@ -73,7 +70,7 @@ class PointToVoxel:
             raise ValueError(f"pc is on {pc.device}; expected {self.device}, the voxeliser's device.")
         pc, room = pc.detach(), self.max_num_points_per_voxel
         inside, coords = self._cells(pc)
-        sites, (order, starts, _) = distinct_sites(Sites(SiteList(coords, box=self._box), None, 1))
+        sites, (order, starts, _) = Sites(coords, None, 1, may_repeat=True, check=False).distinct()
         kept = order[starts[:-1]].argsort()[: self.max_num_voxels]
         firsts, sizes = starts[kept], starts.diff()
         counts = sizes[kept].clamp(max=room)

@@ -1,0 +1,133 @@
+"""The gradients of convolution, and the autograd node that fuses it with a norm, a residual and a ReLU.
+
+Convolution is bilinear, so its gradients are its own two operators again, and so are theirs.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsepool.functional.batch_norm import norm_gradients
+from sparsepool.functional.derivatives import by_recomputing, derivative, is_differentiated
+from sparsepool.kernels import conv as ops
+from sparsepool.kernels.backends import serves
+from sparsepool.kernels.batch_norm import Norm, batch_norm, batch_norm_grad
+from sparsepool.kernels.internals import direct_apply
+from sparsepool.kernels.precision import sum_type
+from sparsepool.kernels.tables import Links
+from sparsepool.kernels.tracing import tracing
+
+
+@derivative(
+    ops.conv,
+    keep=lambda _, features, weight, bias, *others: (features, weight, *others),
+    inputs=lambda *args: args[:3],
+)
+def conv_gradients(
+    grad: Tensor,
+    needs: Sequence[bool],
+    features: Tensor,
+    weight: Tensor,
+    links: Links,
+    groups: int,
+    backward: bool,
+) -> tuple[Tensor | None, ...]:
+    sides = (grad, features) if backward else (features, grad)
+    return (
+        ops.conv(grad, weight, None, links, groups, not backward) if needs[0] else None,
+        ops.conv_weight_grad(*sides, weight.detach(), links, groups) if needs[1] else None,
+        grad.sum(0, dtype=sum_type(grad)) if needs[2] else None,
+    )
+
+
+@derivative(
+    ops.conv_weight_grad,
+    keep=lambda _, features, grad, like, *others: (features, grad, *others),
+    inputs=lambda *args: args[:2],
+)
+def _(
+    weight: Tensor, needs: Sequence[bool], features: Tensor, grad: Tensor, links: Links, groups: int
+) -> tuple[Tensor | None, ...]:
+    return (
+        ops.conv(grad, weight, None, links, groups, backward=True) if needs[0] else None,
+        ops.conv(features, weight, None, links, groups) if needs[1] else None,
+    )
+
+
+def _keep_for_conv_norm(_: Tensor, *args: Any) -> tuple:
+    *tensors, norm, links, relu = args
+    frozen = norm._replace(running_mean=norm.running_mean.clone(), running_var=norm.running_var.clone())
+    return frozen, links, relu, *tensors
+
+
+@derivative(
+    ops.conv_norm, keep=_keep_for_conv_norm, inputs=lambda *args: (*args[:4], args[4].weight, args[4].bias)
+)
+def _(
+    grad: Tensor, needs: Sequence[bool], norm: Norm, links: Links, relu: bool, *tensors: Tensor | None
+) -> list[Tensor | None]:
+    """Only an exported program comes here, since the one kernel keeps nothing for backward."""
+
+    def apart(features: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, *affine: Tensor) -> Tensor:
+        return batch_norm(
+            ops.conv(features, weight, bias, links), residual, Norm(*affine, *norm[2:]), relu, True
+        ).out  # type: ignore[arg-type, call-arg]
+
+    return by_recomputing(apart, grad, needs, *tensors, norm.weight, norm.bias)
+
+
+class _ConvBlock(torch.autograd.Function):
+    """`conv` of one group, then `batch_norm` if there is a norm. One node for both spares the host."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        norm_weight: Tensor | None,
+        norm_bias: Tensor | None,
+        plan: tuple[Links, Norm | None, bool],
+    ) -> Tensor:
+        links, norm, relu = plan
+        out, for_norm = ops.conv.run(features, weight, bias, links, 1, False), ()
+        if norm is not None:
+            result = batch_norm.run(out, residual, norm, relu, True)
+            out, for_norm = result.out, (out, norm_weight, norm_bias, *result[1:])  # type: ignore[assignment]
+        tables, geometry = links.split()
+        ctx.settings = geometry, norm and norm[5:], relu
+        ctx.save_for_backward(features, weight, bias, *tables, *for_norm)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        features, weight, bias, *saved = ctx.saved_tensors
+        (geometry, settings, relu), needs = ctx.settings, ctx.needs_input_grad
+        links, direct = Links.join(saved, geometry), not (is_differentiated() or tracing())
+        norm_grads: Sequence[Tensor | None] = None, None, None
+        if settings is not None:
+            sums, norm_weight, norm_bias, *records = saved[-6:]
+            norm = Norm(norm_weight, norm_bias, None, None, None, *settings)
+            if direct:
+                grad, *norm_grads = batch_norm_grad.run(grad, sums, norm, relu, *records, needs[3])
+            else:  # The sums that were saved are no part of the graph.
+                sums = ops.conv(features, weight, bias, links) if torch.is_grad_enabled() else sums
+                grad, *norm_grads = norm_gradients(grad, (True, needs[3]), sums, norm, relu, *records)
+            del sums, records
+        if not direct:
+            return *conv_gradients(grad, needs, features, weight, links, 1, False), *norm_grads, None
+        # Each tensor goes as soon as it has been read, which lowers the peak.
+        del saved
+        ctx.maybe_clear_saved_tensors()
+        bias_grad = grad.sum(0, dtype=sum_type(grad)) if needs[2] else None
+        grad = ops.padded(grad) if serves(grad) else grad
+        weight_grad = ops.conv_weight_grad.run(features, grad, weight, links, 1) if needs[1] else None
+        del features
+        features_grad = ops.conv.run(grad, weight, None, links, 1, True) if needs[0] else None
+        return features_grad, weight_grad, bias_grad, *norm_grads, None
+
+
+conv_block = direct_apply(_ConvBlock)

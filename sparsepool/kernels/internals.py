@@ -1,0 +1,98 @@
+"""The private names of torch that pay, each with a public fallback that is right but slower.
+
+A layer has about 60 microseconds of host time in inference, and each public way takes several.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def _private(path: str, fallback: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (AttributeError, ImportError):
+        return fallback
+
+
+def empty_on(device: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _assert_now(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+def _default_group(name: str) -> Any:
+    world = torch.distributed.group.WORLD
+    if world is None or name != world.group_name:
+        raise RuntimeError("with this version of torch, a norm can synchronise only over all ranks.")
+    return world
+
+
+current_gpu: Callable[[], int] = _private("torch:_C._cuda_getDevice", torch.cuda.current_device)
+current_stream_handle: Callable[[int], int] = _private(
+    "torch:_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+empty_on_current_gpu: Callable[..., Tensor] = _private(
+    "torch:_C._dynamo.guards._empty_strided_cuda", lambda *layout: empty_on("cuda", *layout)
+)
+allocate_block: Callable[[int, int], int] = _private(
+    "torch:_C._cuda_cudaCachingAllocator_raw_alloc",
+    lambda size, stream: torch.cuda.caching_allocator_alloc(size, stream=stream),
+)
+release_block: Callable[[int], None] = _private(
+    "torch:_C._cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete
+)
+process_group_named: Callable[[str], Any] = _private(
+    "torch.distributed.distributed_c10d:_resolve_process_group", _default_group
+)
+assert_in_graph: Callable[[Tensor, str], None] = _private("torch:_assert_async", _assert_now)
+
+# A program that cannot tell whether it is traced acts as if it were, which is always right.
+dispatch_modes: Callable[[], int] = _private("torch:_C._len_torch_dispatch_stack", lambda: 1)
+in_dispatch_mode: Callable[[], bool] = _private(
+    "torch.utils._python_dispatch:is_in_torch_dispatch_mode", lambda: True
+)
+in_jit_trace: Callable[[], bool] = _private("torch:_C._is_tracing", torch.jit.is_tracing)
+# Unseen, torch.func raises an error: its tensors have no memory for a kernel to read.
+in_torch_func: Callable[[], bool] = _private("torch:_C._are_functorch_transforms_active", lambda: False)
+_forward_mode = (
+    torch.autograd.forward_ad
+    if _private("torch.autograd.forward_ad:_current_level", None) is not None
+    else SimpleNamespace(_current_level=0)
+)
+_sees_hooks = _private("torch.nn.modules.module:_global_forward_hooks", None) is not None
+_all_modules: Any = nn.modules.module
+
+
+def in_forward_mode() -> bool:
+    return _forward_mode._current_level >= 0
+
+
+def writes_to(tensor: Tensor) -> int:
+    """How often torch has seen a tensor written to. No public name tells, and autograd rests on this one."""
+    return tensor._version
+
+
+def has_hooks(module: Any) -> bool:
+    return not _sees_hooks or bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _all_modules._global_forward_hooks
+        or _all_modules._global_forward_pre_hooks
+        or _all_modules._global_backward_hooks
+        or _all_modules._global_backward_pre_hooks
+    )
+
+
+def direct_apply(node: Any) -> Callable[..., Any]:
+    """`node.apply` without its search of the arguments for those of torch.func."""
+    return getattr(super(torch.autograd.Function, node), "apply", node.apply)

@@ -1,0 +1,117 @@
+"""Registers a function with torch as an operator, and calls it directly when nothing traces.
+
+An 11-argument call costs 1.4 microseconds directly, 5.8 through a `Library` and 21 as a `custom_op`.
+"""
+
+import functools
+import inspect
+import sys
+import typing
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from sparsepool.kernels import schema
+from sparsepool.kernels.backends import serves
+from sparsepool.kernels.internals import in_forward_mode
+from sparsepool.kernels.tracing import exporting_to_onnx, tracing, transforming
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+_LIBRARY = torch.library.Library("sparsepool", "DEF")
+OPERATORS: dict[str, "Operator"] = {}
+
+
+def takes_twin(first: Tensor) -> bool:
+    return not serves(first) or transforming()
+
+
+def with_twin(twin: Callable[..., Result]) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    """Decorates a kernel's call, so that `twin` stands in where no kernel serves the first argument."""
+
+    def decorate(kernel: Callable[..., Result]) -> Callable[..., Result]:
+        @functools.wraps(kernel)
+        def run(*args: Any) -> Result:
+            return twin(*args) if takes_twin(args[0]) else kernel(*args)
+
+        return run
+
+    return decorate
+
+
+class Operator(Generic[Parameters, Result]):
+    """`run` computes, unseen by autograd and the compilers. A call takes whichever way they need."""
+
+    def __init__(self, run: Callable[..., Result], fake: Callable, standard: Callable) -> None:
+        self.run, self._standard, self.name = run, standard, run.__name__
+        self._defaults = [(name, each.default) for name, each in inspect.signature(run).parameters.items()]
+        annotations = typing.get_type_hints(run)
+        self.result_type = annotations.pop("return")
+        self._layout = schema.layout_of(annotations.values())
+        self.recorded: Callable[[tuple], Result] = lambda args: run(*args)  # See derivatives.py.
+
+        results = ", ".join("Tensor" for _ in getattr(self.result_type, "_fields", "1"))
+        _LIBRARY.define(f"{self.name}({', '.join(schema.declared(annotations))}) -> ({results})")
+        self.registered = getattr(torch.ops.sparsepool, self.name).default
+        _LIBRARY.impl(self.name, self._dispatched, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.registered, functools.partial(self._on_flat, fake), lib=_LIBRARY)
+        OPERATORS[self.name] = self
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        values = (*args, *[kwargs.pop(name, default) for name, default in self._defaults[len(args) :]])
+        if kwargs:
+            raise TypeError(f"{self.name} has no further argument named {', '.join(kwargs)}.")
+        if not tracing():
+            return self.recorded(values)
+        if transforming():
+            return self.run(*values)
+        if exporting_to_onnx():
+            return self._standard(*values)
+        return self.result_of(self.registered(*self.flattened(values)))
+
+    def flattened(self, args: tuple) -> list[Any]:
+        return schema.flattened(args, self._layout)
+
+    def arguments_of(self, flat: tuple) -> list[Any]:
+        return schema.nested(iter(flat), self._layout)
+
+    def result_of(self, flat: Any) -> Result:
+        return schema.with_none(flat, self.result_type)
+
+    def _on_flat(self, function: Callable, *flat: Any) -> Any:
+        return schema.without_none(function(*self.arguments_of(flat)))
+
+    @functools.cached_property
+    def _run_uncompiled(self) -> Callable[..., Result]:
+        return torch.compiler.disable(self.run)
+
+    def _dispatched(self, *flat: Any) -> Any:
+        if in_forward_mode():
+            raise RuntimeError("an exported program has no forward-mode derivative; use the model itself.")
+        # The compiler would follow a call between two graphs in here. Importing it takes seconds.
+        return self._on_flat(self._run_uncompiled if "torch._dynamo" in sys.modules else self.run, *flat)
+
+
+def operator(
+    *, fake: Callable, twin: Callable | None = None, standard: Callable | None = None
+) -> Callable[[Callable[Parameters, Result]], Operator[Parameters, Result]]:
+    """Decorates an annotated function that returns new tensors: one, or a named tuple of them.
+
+    Args:
+        fake: gives results of the right shapes without computing them.
+        twin: computes the same in plain torch, if the function calls a kernel.
+        standard: computes the same in what ONNX can express, with no host read. By default the twin.
+    """
+
+    def decorate(run: Callable[Parameters, Result]) -> Operator[Parameters, Result]:
+        return Operator(with_twin(twin)(run) if twin else run, fake, standard or twin or run)
+
+    return decorate
+
+
+def unknown_size(least: int = 0) -> Any:
+    """For a fake: a size that only the values tell."""
+    return torch.library.get_ctx().new_dynamic_size(min=least)

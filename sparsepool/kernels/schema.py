@@ -1,0 +1,64 @@
+"""From a function's annotations to torch's schema. A named tuple becomes one argument for each field."""
+
+import typing
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    bool: "bool",
+    int: "SymInt",
+    float: "float",
+    str: "str",
+    tuple[int, ...]: "SymInt[]",
+    tuple[float, ...]: "float[]",
+}
+
+
+def _is_record(kind: Any) -> bool:
+    return hasattr(kind, "_fields")
+
+
+def declared(annotations: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, kind in annotations.items():
+        if _is_record(kind):
+            yield from declared(typing.get_type_hints(kind), f"{prefix}{name}_")
+        else:
+            yield f"{_TYPES[kind]} {prefix}{name}"
+
+
+def layout_of(kinds: Iterable[Any]) -> tuple[Any, ...]:
+    """For each value, None or else its named tuple with that one's layout."""
+    return tuple(
+        (kind, layout_of(typing.get_type_hints(kind).values())) if _is_record(kind) else None
+        for kind in kinds
+    )
+
+
+def flattened(values: Iterable[Any], layout: tuple[Any, ...]) -> list[Any]:
+    flat = []
+    for value, record in zip(values, layout, strict=True):
+        flat += [value] if record is None else flattened(value, record[1])
+    return flat
+
+
+def nested(flat: Iterator[Any], layout: tuple[Any, ...]) -> list[Any]:
+    values = [next(flat) if record is None else record[0](*nested(flat, record[1])) for record in layout]
+    return [tuple(value) if isinstance(value, list) else value for value in values]
+
+
+# Torch's compilers take no optional results. No operator gives booleans, so those stand for None.
+def without_none(result: Any) -> Any:
+    if not isinstance(result, tuple):
+        return result
+    return tuple(torch.empty(0, dtype=torch.bool, device="cpu") if part is None else part for part in result)
+
+
+def with_none(result: Any, kind: Any) -> Any:
+    if kind is Tensor:
+        return result
+    return kind(*[None if part.dtype == torch.bool else part for part in result])

@@ -1,0 +1,45 @@
+"""Running modules in order, with each convolution, norm and ReLU that follow one another as one step."""
+
+from collections.abc import Callable, Container, Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from sparsepool.functional.batch_norm import apply_norm
+from sparsepool.nn.batch_norm import is_plain_norm, norm_of
+from sparsepool.nn.module import is_plain
+
+
+class Dialect(NamedTuple):
+    """What a container must know of its library's tensors and layers."""
+
+    tensor: type  # It has `features`.
+    with_features: Callable[[Any, Tensor], Any]
+    convolutions: Container[type]  # Each has `_fused(x, norm, residual, relu)`.
+    takes_tensor: Callable[[nn.Module], bool]  # Any other module gets the features.
+
+
+def call(dialect: Dialect, module: nn.Module, x: Any) -> Any:
+    if not isinstance(x, dialect.tensor) or dialect.takes_tensor(module):
+        return module(x)
+    return dialect.with_features(x, module(x.features))  # type: ignore[attr-defined]
+
+
+def run_in_order(dialect: Dialect, modules: Iterable[Any], x: Any) -> Any:
+    pending: list[Any] = [None, None, *reversed(list(modules))]
+    while len(pending) > 2:
+        module = pending.pop()
+        if not isinstance(x, dialect.tensor):
+            x = module(x)
+            continue
+        fuses = is_plain(module, dialect.convolutions) and is_plain_norm(pending[-1])
+        if not fuses and not is_plain_norm(module):
+            x = call(dialect, module, x)
+            continue
+        norm = norm_of(pending.pop() if fuses else module)
+        relu = is_plain(pending[-1], (nn.ReLU,)) and pending.pop() is not None
+        if fuses:
+            x = module._fused(x, norm, None, relu)
+        else:
+            x = dialect.with_features(x, apply_norm(x.features, norm, relu))  # type: ignore[attr-defined]
+    return x
