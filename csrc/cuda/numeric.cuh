@@ -4,6 +4,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <type_traits>
+
 #include "interface/types.h"
 
 namespace sparsepool {
@@ -18,6 +20,12 @@ void with_type(DType dtype, Body&& body) {
   return body(bfloat16{});
 }
 
+// Calls `body` with `value` as a compile-time constant. It must be one of kValues.
+template <int... kValues, typename Body>
+void with_constant(int value, Body&& body) {
+  ((value == kValues ? body(std::integral_constant<int, kValues>{}) : void()), ...);
+}
+
 __device__ __forceinline__ float read(const Floats& from, int64_t i) {
   if (from.dtype == DType::float32) return static_cast<const float*>(from.data)[i];
   if (from.dtype == DType::float16) return static_cast<const half*>(from.data)[i];
@@ -30,10 +38,14 @@ __device__ __forceinline__ void write(const Floats& to, int64_t i, float value) 
   if (to.dtype == DType::bfloat16) static_cast<bfloat16*>(to.data)[i] = value;
 }
 
-// Unlike fmaxf, it lets NaN through.
+// Unlike fmaxf, it lets a NaN in `a` through.
 __device__ __forceinline__ float max_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+#else
+  return a <= b ? b : a;
+#endif
 }
 
 // N neighbouring values, moved by the widest instructions that their size allows.

@@ -1,5 +1,5 @@
 // Batch norm: the moments, the running statistics and the output.
-#include "cuda/batch_norm/line.cuh"
+#include "cuda/batch_norm/coefficients.cuh"
 #include "cuda/batch_norm/strip.cuh"
 
 namespace sparsepool {
@@ -9,7 +9,7 @@ namespace {
 // is typical even if one of them is not.
 template <typename S>
 __device__ float typical_value(const S& strip, const BatchMomentsArgs& args) {
-  const int channel = strip.tended_channel();
+  const int channel = strip.assigned_channel();
   if (channel < 0 || args.rows == 0) return 0;
   const auto* column = static_cast<const typename S::T*>(args.features) + channel;
   const float a = column[0], b = column[args.rows / 2 * args.channels];
@@ -31,29 +31,29 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     sum_moments(const __grid_constant__ BatchMomentsArgs args, Partials partials, int64_t* batches_tracked) {
   await_predecessor();
   const S strip(args.channels);
-  float typical[kEight], sums[2][kEight] = {};
-  strip.share(typical_value(strip, args), typical);
+  float typical[kStripWidth], sums[2][kStripWidth] = {};
+  strip.broadcast(typical_value(strip, args), typical);
   strip.template for_each_row<8 / sizeof(typename S::T)>(
       args.rows, false, [&](int64_t row) { return strip.load(args.features, row); },
       [&](int64_t, const auto& x) {
-        for (int i = 0; i < kEight; ++i) {
+        for (int i = 0; i < kStripWidth; ++i) {
           const float away = x[i] - typical[i];
           sums[0][i] += away, sums[1][i] += away * away;
         }
       });
   strip.store_partial(partials, sums);
-  if (blockIdx.y == 0 && strip.tended_channel() == 0) count_batch(batches_tracked, args.rows);
+  if (blockIdx.y == 0 && strip.assigned_channel() == 0) count_batch(batches_tracked, args.rows);
 }
 
-// The tended channel's moments, which the first row of blocks also stores.
+// The assigned channel's moments, which the first row of blocks also stores.
 template <typename S>
 __device__ Moments finish_moments(const S& strip, const BatchMomentsArgs& args, const Partials& partials) {
   const float typical = typical_value(strip, args), count = args.rows;
   const float2 sums = strip.add_partials(partials);
   const float away = sums.x / fmaxf(count, 1);
   const Moments moments{count, typical + away, max_or_nan(fmaf(-away, away, sums.y / fmaxf(count, 1)), 0)};
-  if (blockIdx.y == 0 && strip.tended_channel() >= 0) {
-    moments.store(args.moments, args.channels, strip.tended_channel());
+  if (blockIdx.y == 0 && strip.assigned_channel() >= 0) {
+    moments.store(args.moments, args.channels, strip.assigned_channel());
   }
   return moments;
 }
@@ -88,13 +88,13 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const S strip(args.channels);
   Moments moments{};
   if (partials) moments = finish_moments(strip, moments_args(args), partials);
-  Line tended{}, line[kEight];
-  if (const int channel = strip.tended_channel(); channel >= 0) {
+  Normalizer assigned{}, of_channel[kStripWidth];
+  if (const int channel = strip.assigned_channel(); channel >= 0) {
     if (!partials) moments = Moments::of(args.norm, args.channels, channel);
-    tended = Line::of(args.norm, moments, channel);
+    assigned = Normalizer::of(args.norm, moments, channel);
     if (args.batches_tracked && blockIdx.y == 0) track_statistics(args, moments, channel);
   }
-  strip.share(tended, line);
+  strip.broadcast(assigned, of_channel);
 
   struct Row {
     typename S::Values x, residual;
@@ -107,10 +107,10 @@ __global__ void __launch_bounds__(kMostThreads, 1)
                    args.residual ? strip.load(args.residual, row) : typename S::Values{}};
       },
       [&](int64_t row, const Row& in) {
-        float out[kEight];
+        float out[kStripWidth];
         uint32_t passed = 0;
-        for (int i = 0; i < kEight; ++i) {
-          out[i] = max_or_nan(line[i](in.x[i]) + in.residual[i], least);
+        for (int i = 0; i < kStripWidth; ++i) {
+          out[i] = max_or_nan(of_channel[i](in.x[i]) + in.residual[i], least);
           passed |= (out[i] != 0) << i;
         }
         strip.store(args.out, row, out);
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 Partials start_sums(const BatchMomentsArgs& args, int64_t* batches_tracked, const Launch& launch) {
   const Grid grid = grid_over(args.rows, args.channels, kMostThreads, launch);
   const Partials partials = Partials::of(grid, launch);
-  with_strip(args.dtype, is_whole(args.channels, args.features), [&](auto strip) {
+  with_strip(args.dtype, vector_width(args.channels, args.features), [&](auto strip) {
     start(sum_moments<STRIP(strip)>, grid, launch, args, partials, batches_tracked);
   });
   return partials;
@@ -129,7 +129,7 @@ Partials start_sums(const BatchMomentsArgs& args, int64_t* batches_tracked, cons
 
 void start_output(const BatchNormArgs& args, const Partials& partials, const Launch& launch) {
   const Grid grid = grid_over(args.rows, args.channels, kMostThreads, launch);
-  with_strip(args.dtype, is_whole(args.channels, args.features, args.residual),
+  with_strip(args.dtype, vector_width(args.channels, args.features, args.residual),
              [&](auto strip) { start(normalize<STRIP(strip)>, grid, launch, args, partials); });
 }
 
@@ -139,7 +139,7 @@ void batch_moments(const BatchMomentsArgs& args, const Launch& launch) {
   const Partials partials = start_sums(args, nullptr, launch);
   const Grid grid = grid_over(0, args.channels, kMostThreads, launch);
   with_type(args.dtype, [&](auto value) {
-    start(store_moments<Strip<decltype(value), false>>, grid, launch, args, partials);
+    start(store_moments<Strip<decltype(value), 1>>, grid, launch, args, partials);
   });
 }
 

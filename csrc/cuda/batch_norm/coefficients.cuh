@@ -20,10 +20,10 @@ struct Moments {
   __device__ float inverse_deviation(const Norm& norm) const { return 1 / sqrtf(variance + norm.eps); }
 };
 
-struct Line {
+struct Normalizer {
   float mean, scale, bias;
 
-  __device__ static Line of(const Norm& norm, const Moments& moments, int channel) {
+  __device__ static Normalizer of(const Norm& norm, const Moments& moments, int channel) {
     const float scale = moments.inverse_deviation(norm) * (norm.weight ? read(norm.weight, channel) : 1);
     return {moments.mean, scale, norm.bias ? read(norm.bias, channel) : 0};
   }
