@@ -55,7 +55,7 @@ __device__ int list_piece(const Table& table, int offset, int64_t first, int2* p
   }
   int count = 0;
   for (int i = 0; i < kRounds; ++i) count += mine[i].x >= 0;
-  count = __reduce_add_sync(kAllLanes, count);
+  count = sum_over_warp(count);
   if (lane == 0) counts[warp] = count;
   __syncthreads();  // Also, the last piece's pairs have now been read.
 

@@ -1,7 +1,7 @@
+#include <map>
 #include <mutex>
 #include <set>
 #include <utility>
-#include <vector>
 
 #include "cuda/launch.cuh"
 #include "interface/device.h"
@@ -17,18 +17,17 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
-std::vector<Gpu> all_gpus() {
-  int count;
-  check(cudaGetDeviceCount(&count));
-  std::vector<Gpu> gpus;
-  for (int i = 0; i < count; ++i) {
-    const int major = attribute(cudaDevAttrComputeCapabilityMajor, i);
-    gpus.push_back({10 * major + attribute(cudaDevAttrComputeCapabilityMinor, i),
-                    attribute(cudaDevAttrMultiProcessorCount, i),
-                    attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, i),
-                    attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, i)});
-  }
-  return gpus;
+Gpu describe_current(int device) {
+  cudaFuncAttributes code;
+  check(cudaFuncGetAttributes(&code, probe));
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
+  Gpu gpu{10 * major + attribute(cudaDevAttrComputeCapabilityMinor, device), code.ptxVersion,
+          attribute(cudaDevAttrMultiProcessorCount, device),
+          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device)};
+  // Code for sm_75 keeps to that card's limit on any card, so that a later one can test it.
+  if (gpu.architecture < 80) gpu.shared_per_block = gpu.shared_per_multiprocessor = 64 * 1024;
+  return gpu;
 }
 
 }  // namespace
@@ -45,8 +44,7 @@ CudaDeviceGuard::~CudaDeviceGuard() {
 std::string device_problem(int device) {
   try {
     const CudaDeviceGuard guard(device);
-    cudaFuncAttributes attributes;
-    check(cudaFuncGetAttributes(&attributes, probe));
+    describe_current(device);
     return "";
   } catch (const std::runtime_error& error) {
     return error.what();
@@ -61,8 +59,10 @@ uint64_t capture_id(uintptr_t stream) {
 }
 
 Gpu gpu_of(const Launch& launch) {
-  static const std::vector<Gpu> gpus = all_gpus();
-  Gpu gpu = gpus[launch.device];
+  thread_local std::map<int, Gpu> gpus;
+  auto known = gpus.find(launch.device);
+  if (known == gpus.end()) known = gpus.emplace(launch.device, describe_current(launch.device)).first;
+  Gpu gpu = known->second;
   gpu.multiprocessors = std::min(gpu.multiprocessors, launch.workers);
   return gpu;
 }

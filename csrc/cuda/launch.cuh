@@ -16,8 +16,6 @@
 
 namespace sparsepool {
 
-constexpr int kSharedOnEveryGpu = 99 * 1024;  // what a block may have on sm_86, sm_89 and sm_120
-
 inline void check(cudaError_t error) {
   if (error == cudaSuccess) return;
   cudaGetLastError();  // or the next call would report it again
@@ -27,20 +25,31 @@ inline void check(cudaError_t error) {
 inline cudaStream_t stream_of(const Launch& launch) { return static_cast<cudaStream_t>(launch.stream); }
 
 struct Gpu {
-  int capability;  // such as 86
+  int capability;    // such as 86
+  int architecture;  // that the running code was written for: 75 if the driver compiled it from sm_75's PTX
   int multiprocessors;
   int shared_per_block;  // bytes, the most that a kernel can ask for
   int shared_per_multiprocessor;
 };
+// The launch's device must be the current one.
 Gpu gpu_of(const Launch& launch);
 
 struct Grid {
   dim3 blocks;
   dim3 threads;
   int shared_bytes = 0;
-  bool early = false;     // the kernel calls await_predecessor, so it may start while that one ends
-  bool together = false;  // all blocks must run at once
+  bool early = false;        // the kernel calls await_predecessor, so it may start while that one ends
+  bool cooperative = false;  // all blocks must run at once
 };
+
+// For __launch_bounds__: `blocks`, or as many as the threads of a multiprocessor allow.
+constexpr int blocks_that_fit(int threads, int blocks) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+  return std::min(blocks, 1024 / threads);
+#else
+  return std::min(blocks, 1536 / threads);
+#endif
+}
 
 // One thread for each of `items`.
 inline Grid grid_for(int64_t items, int threads = 256) {
@@ -57,7 +66,9 @@ __device__ __forceinline__ void await_predecessor() {
 }
 
 // Whether this is an H100 or its kin, running code that was built for it.
-inline bool on_hopper(const Launch& launch) { return SPARSEPOOL_WGMMA && gpu_of(launch).capability == 90; }
+inline bool on_hopper(const Launch& launch) {
+  return SPARSEPOOL_WGMMA && gpu_of(launch).capability == 90 && gpu_of(launch).architecture == 90;
+}
 
 // Lets a kernel have all of a block's shared memory on the current device.
 void allow_all_shared_memory(const void* kernel, const Launch& launch);
@@ -70,7 +81,7 @@ void start(void (*kernel)(Params...), const Grid& grid, const Launch& launch, co
   cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
                             stream_of(launch)};
   cudaLaunchAttribute attribute{};
-  if (grid.together) {
+  if (grid.cooperative) {
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
   } else {
@@ -78,7 +89,7 @@ void start(void (*kernel)(Params...), const Grid& grid, const Launch& launch, co
     attribute.val.programmaticStreamSerializationAllowed = 1;
   }
   config.attrs = &attribute;
-  config.numAttrs = grid.together || (grid.early && on_hopper(launch));
+  config.numAttrs = grid.cooperative || (grid.early && on_hopper(launch));
   check(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

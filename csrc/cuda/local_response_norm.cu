@@ -298,8 +298,9 @@ void normalize_in_registers(const Args& args, const Launch& launch) {
         ceil_div(outer * ceil_div(channels, Tiling::kPack), Tiling::kRounds * Tiling::kStep);
     return start(normalize_rows<T, kReach, kGrad>, grid_for(32 * warps, kThreads), launch, args);
   }
-  const bool tiled = inner >= kTileThreads / 2 && aligned_to_16(args.features, args.grad, args.out);
   const int shared_bytes = (2 + (kGrad ? 2 : 1) * kInputStages) * kStageSize<T> * sizeof(T);
+  const bool tiled = inner >= kTileThreads / 2 && aligned_to_16(args.features, args.grad, args.out) &&
+                     shared_bytes <= gpu_of(launch).shared_per_block;
   Grid grid = tiled ? Grid{dim3(outer * ceil_div(inner, kTilePositions)), dim3(kTileThreads), shared_bytes}
                     : grid_for(outer * inner, kThreads);
   // Each span reads its neighbours' ends again, so there are only as many as it takes to fill the GPU.

@@ -75,7 +75,7 @@ __device__ __forceinline__ void reduce_list(Reducer& reducer, const Link* list, 
 }
 
 template <typename Reducer, int kWidth, typename Args>
-__global__ void __launch_bounds__(kNeighborThreads, kNeighborBlocks)
+__global__ void __launch_bounds__(kNeighborThreads, blocks_that_fit(kNeighborThreads, kNeighborBlocks))
     reduce_block(const __grid_constant__ Args args, Listing listing) {
   extern __shared__ Link lists[];  // [slots, offsets], then the length of each
   int* counts = reinterpret_cast<int*>(lists + listing.slots * listing.offsets);

@@ -1,7 +1,8 @@
 // From a warp's sums to rows of the output.
 //
-// The tensor cores give a thread two rows, and two neighbouring columns in every eight. The weights are dealt
-// to the columns so that these add up to runs of eight channels, which a thread stores in one instruction.
+// The tensor cores give a thread two rows, and two neighbouring columns in every eight. The weights are
+// assigned to the columns so that these add up to runs of eight channels, which a thread stores in one
+// instruction.
 #pragma once
 
 #include "cuda/numeric.cuh"
@@ -50,7 +51,7 @@ struct Sums {
 
   // Asks the cache for the residual, long before `store` needs it.
   template <typename T>
-  __device__ static void expect_residual(const ConvArgs& args, const int (&rows)[2], int first_channel) {
+  __device__ static void prefetch_residual(const ConvArgs& args, const int (&rows)[2], int first_channel) {
     const int channel = first_channel + threadIdx.x % 4 * 32;
     if (!args.epilogue.residual || channel >= min(first_channel + N, args.out_channels)) return;
     for (const int row : rows) {

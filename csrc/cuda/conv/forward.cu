@@ -1,9 +1,6 @@
 // Brings the weight into the form that the convolution kernels read, and picks one of them.
 #include "cuda/conv/forward.cuh"
 
-#include "cuda/launch.cuh"
-#include "cuda/numeric.cuh"
-
 namespace sparsepool {
 namespace {
 
@@ -11,8 +8,8 @@ constexpr int kSide = 32, kPackRows = 8;
 
 // A block moves a square of one offset's matrix. It reads along the source's rows and writes along the
 // target's.
-template <typename T>
-__global__ void pack_weight(const __grid_constant__ ConvArgs args, T* packed) {
+template <typename M>
+__global__ void pack_weight(const __grid_constant__ ConvArgs args, typename M::T* packed) {
   __shared__ float square[kSide][kSide + 1];
   const int offsets = args.table.offsets, offset = blockIdx.y;
   const int first_in = blockIdx.x * kSide, first_out = blockIdx.z * kSide;
@@ -32,7 +29,15 @@ __global__ void pack_weight(const __grid_constant__ ConvArgs args, T* packed) {
     const int64_t out = first_out + i, in = first_in + threadIdx.x;
     if (out >= args.out_channels || in >= args.pitch) continue;
     const float value = transpose ? square[threadIdx.x][i] : square[i][threadIdx.x];
-    packed[(out * offsets + offset) * args.pitch + in] = value;
+    auto* to = packed + (out * offsets + offset) * M::kWeightParts * args.pitch + in;
+    if constexpr (M::kUnit == Unit::split_tf32) {
+      const Tf32Parts parts = split_into_tf32(__float_as_uint(value));
+      to[0] = __uint_as_float(parts.big), to[args.pitch] = __uint_as_float(round_to_tf32(parts.small));
+    } else if constexpr (M::kUnit == Unit::tensor_cores && sizeof *to == 4) {
+      *to = __uint_as_float(round_to_tf32(__float_as_uint(value)));
+    } else {
+      *to = value;
+    }
   }
 }
 
@@ -47,21 +52,23 @@ bool is_packed(const ConvArgs& args) {
 
 void conv(const ConvArgs& given, const Launch& launch) {
   ConvArgs args = given;
-  if (!is_packed(args)) {
+  const Target target = Target::of(args.dtype, args.instructions, launch);
+  const bool as_tf32 = args.dtype == DType::float32 && target.unit != Unit::fma;
+  if (as_tf32 || !is_packed(args)) {
     const dim3 squares(ceil_div(args.pitch, kSide), args.table.offsets, ceil_div(args.out_channels, kSide));
-    with_type(args.dtype, [&](auto value) {
-      using T = decltype(value);
-      T* packed = launch.scratch<T>(int64_t{args.out_channels} * args.table.offsets * args.pitch);
-      start(pack_weight<T>, {squares, dim3(kSide, kPackRows), 0, true}, launch, given, packed);
+    with_math(args.dtype, target.unit, [&](auto math) {
+      using M = decltype(math);
+      auto* packed = launch.scratch<typename M::T>(int64_t{args.out_channels} * args.table.offsets *
+                                                   M::kWeightParts * args.pitch);
+      start(pack_weight<M>, {squares, dim3(kSide, kPackRows), 0, true}, launch, given, packed);
       args.weight = {packed, args.dtype};
     });
   }
-  if (args.dtype == DType::float32) return conv_with_mma(args, launch);
-  if (args.pitch == 8) return conv_narrow(args, launch);
+  if (takes_narrow_kernel(args, target)) return conv_narrow(args, target, launch);
 #if SPARSEPOOL_WGMMA
-  if (args.instructions.wgmma && on_hopper(launch)) return conv_with_wgmma(args, launch);
+  if (forward_takes_wgmma(args, target)) return conv_with_wgmma(args, target, launch);
 #endif
-  conv_with_mma(args, launch);
+  conv_with_mma(args, target, launch);
 }
 
 }  // namespace sparsepool

@@ -1,12 +1,14 @@
-// The three convolution kernels. Each reads `weight` as [out_channels, offsets, pitch] of the features' type.
+// The three convolution kernels. Each reads `weight` as [out_channels, offsets, parts, pitch] of the
+// features' type, ready for the target's unit. There is one part, or for split TF32 the big and then the
+// small.
 #pragma once
 
-#include "interface/conv.h"
+#include "cuda/conv/heuristics.cuh"
 
 namespace sparsepool {
 
-void conv_with_wgmma(const ConvArgs& args, const Launch& launch);  // 16-bit types
-void conv_with_mma(const ConvArgs& args, const Launch& launch);    // any type
-void conv_narrow(const ConvArgs& args, const Launch& launch);  // 16-bit types, a pitch of 8, a plain table
+void conv_with_wgmma(const ConvArgs& args, const Target& target, const Launch& launch);
+void conv_with_mma(const ConvArgs& args, Target target, const Launch& launch);
+void conv_narrow(const ConvArgs& args, const Target& target, const Launch& launch);
 
 }  // namespace sparsepool

@@ -1,207 +1,182 @@
-// Convolution on sm_80 and later, and in float32 everywhere. A block computes one tile of 128 slots.
-//
-// Each warp gathers its own 32 slots, and skips the offsets that they do not use. All share the weights.
-#include "cuda/conv/epilogue.cuh"
+// Convolution on every card but Hopper, and there in float32: the consumers of producer.cuh, on mma.sync or
+// in plain float32. A warp owns two pieces of 16 slots, and all of the tile's output channels.
 #include "cuda/conv/forward.cuh"
 #include "cuda/conv/mma.cuh"
-#include "cuda/conv/schedule.cuh"
-#include "cuda/copy.cuh"
+#include "cuda/conv/producer.cuh"
 
 namespace sparsepool {
 namespace {
 
-constexpr int kThreads = 128, kSlots = 128, kStages = 4, kRowBytes = 64;
+constexpr int kWarpSlots = 2 * kPieceSlots, kGroupThreads = kTileSlots / kWarpSlots * 32;
 
-// A stage is 64 bytes of input channels: a row of them for each of N output channels, then for each slot.
-template <int N>
-struct Shared {
-  char stages[kStages][(N + kSlots) * kRowBytes];
-  Affine<N> affine;
+// Where a lane's first load of each operand lies in a slab.
+struct LaneOffsets {
+  uint32_t weights, features;
+
+  template <typename M, typename L>
+  __device__ static LaneOffsets of(int first_row) {
+    const int lane = lane_index();
+    const auto at = [](int row, int chunk) { return swizzled<L::kRowBytes>(row, chunk); };
+    LaneOffsets offsets{at(lane / 16 * 8 + lane % 8, lane / 8 % 2), at(lane % 16, lane / 16)};
+    if (M::kUnit == Unit::fma) offsets = {at(lane / 8 * 2, 0), at(lane % 8, 0)};
+    offsets.features += (L::kWeightRows + first_row) * L::kRowBytes;
+    // The shuffles change nothing. Without them, the compiler works these out again in every stage.
+    return {__shfl_sync(kAllLanes, offsets.weights, lane), __shfl_sync(kAllLanes, offsets.features, lane)};
+  }
 };
-static_assert(sizeof(Shared<128>) <= kSharedOnEveryGpu);
 
-template <typename T, int N>
-__device__ __forceinline__ void multiply(Math<T, true>, const char* weights, const char* features,
-                                         Sums<N> (&sums)[2]) {
-  const int lane = lane_index();
+// Adds a slab's products to the warp's pieces from kFirst to kLast. In a swizzled row, XOR moves along.
+template <typename M, typename L, int kFirst, int kLast>
+__device__ __forceinline__ void multiply_on_tensor_cores(uint32_t weights, uint32_t features,
+                                                         Sums<L::N> (&sums)[2]) {
+  // Unrolled, the widest tile would spill its sums.
+  constexpr int kUnrolled = L::N == 128 && L::kSlabs == 1 ? 1 : 4;
+#pragma unroll kUnrolled
+  for (int byte = 0; byte < L::kRowBytes; byte += 32) {
+    Fragment a[2], b;
 #pragma unroll
-  for (int chunk = 0; chunk < kRowBytes / 16; chunk += 2) {
-    uint32_t a[2][4], b[4];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      load_matrices(a[i], shared_address(features) + 16 * i * kRowBytes +
-                              swizzled<kRowBytes>(lane % 16, chunk + lane / 16));
-      round_operands<T>(a[i]);
+    for (int i = kFirst; i <= kLast; ++i) {
+      load_matrices(a[i].bits, (features ^ byte) + i * kPieceSlots * L::kRowBytes);
+      a[i].template convert<M>();
     }
 #pragma unroll
-    for (int column = 0; column < N; column += 16) {
-      load_matrices(b, shared_address(weights) + column * kRowBytes +
-                           swizzled<kRowBytes>(lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
-      round_operands<T>(b);
+    for (int column = 0; column < L::N; column += 16) {
+      load_matrices(b.bits, (weights ^ byte) + column * L::kRowBytes);
+      if constexpr (L::kParts == 2) load_matrices(b.small, (weights ^ byte) + (L::N + column) * L::kRowBytes);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        mma<T>(sums[i].values + column / 2, a[i], b[0], b[1]);
-        mma<T>(sums[i].values + column / 2 + 4, a[i], b[2], b[3]);
-      }
+      for (int i = kFirst; i <= kLast; ++i) multiply_add<M>(sums[i].values + column / 2, a[i], b);
     }
   }
 }
 
 // The same sums without the tensor cores. Neighbouring lanes share a column here, not a row: the weights are
 // most of the loads, and shared memory serves a load faster if neighbours ask for the same address.
-template <int N>
-__device__ __forceinline__ void multiply(Math<float, false>, const char* weights, const char* features,
-                                         Sums<N> (&sums)[2]) {
-  const int lane = lane_index();
+template <typename T, typename L, int kFirst, int kLast>
+__device__ __forceinline__ void multiply_with_fma(uint32_t weights, uint32_t features,
+                                                  Sums<L::N> (&sums)[2]) {
 #pragma unroll 1
-  for (int chunk = 0; chunk < kRowBytes / 16; ++chunk) {
-    float4 a[4];
+  for (int byte = 0; byte < L::kRowBytes; byte += sizeof(Pack<T, 4>)) {
+    Pack<T, 4> a[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      a[i] = *reinterpret_cast<const float4*>(features + 8 * i * kRowBytes +
-                                              swizzled<kRowBytes>(lane % 8, chunk));
-    }
+    for (int i = 2 * kFirst; i < 2 * kLast + 2; ++i)
+      a[i] = *shared_pointer<Pack<T, 4>>((features ^ byte) + 8 * i * L::kRowBytes);
 #pragma unroll
-    for (int j = 0; j < N / 4; ++j) {
-      const char* row = weights + (j / 2 * 8 + j % 2) * kRowBytes;
-      const float4 b = *reinterpret_cast<const float4*>(row + swizzled<kRowBytes>(lane / 8 * 2, chunk));
+    for (int j = 0; j < L::N / 4; ++j) {
+      const uint32_t row = weights ^ byte ^ swizzled<L::kRowBytes>(j % 2, 0);
+      const Pack<T, 4> b = *shared_pointer<Pack<T, 4>>(row + j / 2 * 8 * L::kRowBytes);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 2 * kFirst; i < 2 * kLast + 2; ++i) {
         float& sum = sums[i / 2].values[j / 2 * 4 + i % 2 * 2 + j % 2];
-        sum = fmaf(a[i].w, b.w, fmaf(a[i].z, b.z, fmaf(a[i].y, b.y, fmaf(a[i].x, b.x, sum))));
+#pragma unroll
+        for (int k = 0; k < 4; ++k) sum = fmaf(a[i][k], b[k], sum);
       }
     }
   }
 }
 
-// Fills the stages one after another, reading each step's neighbours during the step before.
-template <typename T, int N>
-class Gatherer {
- public:
-  __device__ Gatherer(const ConvArgs& args, const Tiling& tiling)
-      : args_(args), tiling_(tiling), schedule_(args.table, tiling), done_(args.pitch * sizeof(T)) {
-    look_ahead();
-  }
-
-  int filled = 0;       // stages so far
-  uint32_t wanted = 0;  // a bit for each stage in which this warp has any neighbour
-
-  __device__ void fill_next(Shared<N>& shared) {
-    const int pitch_bytes = args_.pitch * sizeof(T);
-    if (done_ >= pitch_bytes && next_.tile >= 0) {
-      offset_ = next_.offset, done_ = 0;
-      memcpy(rows_, next_rows_, sizeof rows_);
-      any_ = __any_sync(kAllLanes, (rows_[0] & rows_[1] & rows_[2] & rows_[3]) >= 0);
-      look_ahead();
-    }
-    if (done_ < pitch_bytes) {
-      const int stage = filled++ % kStages, row = threadIdx.x / 4, chunk = threadIdx.x % 4;
-      const int byte = done_ + 16 * chunk;
-      const bool inside = byte < pitch_bytes;
-      const uint32_t to = shared_address(shared.stages[stage]);
-      wanted = (wanted & ~(1 << stage)) | any_ << stage;
+template <typename M, typename L, int kFirst, int kLast>
+__device__ __forceinline__ void multiply(uint32_t stage, int slab_bytes, LaneOffsets own,
+                                         Sums<L::N> (&sums)[2]) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const char* from = static_cast<const char*>(args_.features) + byte + int64_t{rows_[i]} * pitch_bytes;
-        if (any_)
-          copy_or_zero(to + (N + 8 * i) * kRowBytes + swizzled<kRowBytes>(own_slot(), chunk), from,
-                       inside && rows_[i] >= 0);
+  for (int slab = 0; slab < L::kSlabs; ++slab) {
+    const uint32_t weights = stage + slab * slab_bytes + own.weights;
+    const uint32_t features = stage + slab * slab_bytes + own.features;
+    if constexpr (M::kUnit == Unit::fma) {
+      multiply_with_fma<typename M::T, L, kFirst, kLast>(weights, features, sums);
+    } else {
+      multiply_on_tensor_cores<M, L, kFirst, kLast>(weights, features, sums);
+    }
+  }
+}
+
+template <typename M, typename L>
+__device__ void consume(const ConvArgs& args, const Tiling& tiling, const ForwardPlan& plan, Ring ring,
+                        Control<L::N>& control) {
+  using T = typename M::T;
+  const int warp = __shfl_sync(kAllLanes, warp_index() - kWarpgroup / 32, 0), first_row = warp * kWarpSlots;
+  const int first_channel = tiling.column() * L::N, slab_bytes = plan.stage_bytes / L::kSlabs;
+  const LaneOffsets own = LaneOffsets::of<M, L>(first_row);
+  prepare_epilogue(args, tiling, control.affine);
+
+  for (int tile = tiling.first_tile(); tile >= 0; tile = tiling.tile_after(tile)) {
+    // A lane holds the output row of one of the warp's rows.
+    const int output = output_row(args.table, tiling.first_slot(tile) + first_row + L::slot_of(lane_index()));
+    const auto rows_of = [&](int piece, int (&rows)[2]) {
+      for (int i = 0; i < 2; ++i)
+        rows[i] = __shfl_sync(kAllLanes, output, piece * kPieceSlots + 8 * i + lane_index() / 4);
+    };
+    if (args.epilogue.residual) {
+      for (int piece = 0; piece < 2; ++piece) {
+        int rows[2];
+        rows_of(piece, rows);
+        Sums<L::N>::template prefetch_residual<T>(args, rows, first_channel);
       }
-#pragma unroll
-      for (int column = 0; column < N; column += 32) {
-        const int64_t channel = tiling_.column() * N + column + channel_of_column(row);
-        const char* from = static_cast<const char*>(args_.weight.data) +
-                           (channel * args_.table.offsets + offset_) * pitch_bytes + byte;
-        copy_or_zero(to + column * kRowBytes + swizzled<kRowBytes>(row, chunk), from,
-                     inside && channel < args_.out_channels);
+    }
+    Sums<L::N> sums[2] = {};
+    for (;; ring.pass_emptied()) {
+      ring.await_full();
+      const int2 header = reinterpret_cast<const int2&>(control.headers[ring.index()]);
+      if (header.x != tile) break;
+      const uint32_t pieces = header.y >> (warp % 2 * 16 + warp / 2) & 0x101;
+      if (pieces == 0x101) {
+        multiply<M, L, 0, 1>(ring.stage(), slab_bytes, own, sums);
+      } else if (pieces == 0x001) {
+        multiply<M, L, 0, 0>(ring.stage(), slab_bytes, own, sums);
+      } else if (pieces == 0x100) {
+        multiply<M, L, 1, 1>(ring.stage(), slab_bytes, own, sums);
       }
-      done_ += kRowBytes;
     }
-    commit_copies();
-  }
-
-  // The first of a thread's four slots, which lie 8 apart.
-  __device__ static int own_slot() { return threadIdx.x / 32 * 32 + threadIdx.x % 32 / 4; }
-
- private:
-  __device__ void look_ahead() {
-    next_ = schedule_.next();
-    const Table& table = args_.table;
-    const bool used = next_.groups >> threadIdx.x / kTileSlots & 1;
-    const uint32_t slot = tiling_.first_slot(next_.tile) + own_slot();
+    // Not unrolled, which halves the code: the second sums move into the place of the first.
+#pragma unroll 1
+    for (int piece = 0; piece < 2; ++piece) {
+      if constexpr (M::kUnit == Unit::fma) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      next_rows_[i] = load_or(used && table.neighbors, neighbors_at(table, next_.offset, slot) + 8 * i,
-                              used ? own_row(table, slot + 8 * i) : -1);
+        for (float& sum : sums[0].values)
+          sum = __shfl_sync(kAllLanes, sum, lane_index() % 4 * 8 + lane_index() / 4);
+      }
+      int rows[2];
+      rows_of(piece, rows);
+      sums[0].template store<T>(args, rows, first_channel, control.affine);
+      sums[0] = sums[1];
     }
   }
-
-  const ConvArgs& args_;
-  const Tiling& tiling_;
-  Schedule schedule_;
-  Step next_;
-  int done_, offset_ = 0, rows_[4] = {}, next_rows_[4];
-  bool any_ = false;
-};
+}
 
 template <typename M, int N>
-__global__ void __launch_bounds__(kThreads, N > 96 ? 2 : 3)
-    convolve(const __grid_constant__ ConvArgs args, const __grid_constant__ Tiling tiling) {
-  using T = typename M::T;
-  extern __shared__ __align__(128) char memory[];
-  auto& shared = *reinterpret_cast<Shared<N>*>(memory);
-  await_predecessor();
-  Gatherer<T, N> gatherer(args, tiling);
-#pragma unroll 1
-  for (int i = 0; i < kStages - 1; ++i) gatherer.fill_next(shared);
-  shared.affine.fill(args, tiling.column() * N, threadIdx.x, kThreads);
+constexpr Residency kResidency = residency(Engine::of<M>(false), N);
 
-  Sums<N> sums[2] = {};
-  for (int i = 0; i < gatherer.filled; ++i) {
-    await_copies<kStages - 2>();
-    __syncthreads();
-    gatherer.fill_next(shared);
-    const char* stage = shared.stages[i % kStages];
-    if (gatherer.wanted >> i % kStages & 1)
-      multiply(M{}, stage, stage + (N + threadIdx.x / 32 * 32) * kRowBytes, sums);
-  }
-  __syncthreads();
-
-  const uint32_t slot = tiling.first_slot(tiling.first_tile()) + gatherer.own_slot();
-  int rows[2][2];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) rows[i / 2][i % 2] = output_row(args.table, slot + 8 * i);
-  // Not unrolled, which halves the code: the second sums move into the place of the first.
-#pragma unroll 1
-  for (int i = 0; i < 2; ++i) {
-    if constexpr (!M::kTensorCores) {
-#pragma unroll
-      for (float& sum : sums[0].values)
-        sum = __shfl_sync(kAllLanes, sum, threadIdx.x % 4 * 8 + threadIdx.x % 32 / 4);
+template <typename M, int N, int kKBytes>
+__global__ void __launch_bounds__(kWarpgroup + kResidency<M, N>.groups * kGroupThreads,
+                                  kResidency<M, N>.blocks)
+    convolve(const __grid_constant__ ConvArgs args, const __grid_constant__ Tiling tiling,
+             const __grid_constant__ ForwardPlan plan) {
+  if constexpr (M::kCompiled && (kCopiesAreAsynchronous || kKBytes == 64)) {
+    using L = StageLayout<M, N, kKBytes>;
+    extern __shared__ __align__(1024) char stages[];
+    auto& control = *reinterpret_cast<Control<N>*>(stages + plan.stages * plan.stage_bytes);
+    const Ring ring(stages, plan.stages, plan.stage_bytes, control.barriers, true);
+    await_predecessor();
+    if (warpgroup_index() == 0) {
+      produce<L, true>(args, tiling, plan, ring, control, args.pitch * sizeof(typename M::T));
+    } else {
+      consume<M, L>(args, tiling, plan, ring, control);
     }
-    sums[0].template store<T>(args, rows[0], tiling.column() * N, shared.affine);
-    sums[0] = sums[1], rows[0][0] = rows[1][0], rows[0][1] = rows[1][1];
   }
-}
-
-// As wide as the output, unless that would leave multiprocessors without a block.
-int choose_width(const ConvArgs& args, const Gpu& gpu) {
-  int width = tile_width_for(args.out_channels);
-  const int64_t tiles = ceil_div(args.table.slots, kSlots);
-  while (width > 32 && tiles * ceil_div(args.out_channels, width) < gpu.multiprocessors)
-    width = width / 64 * 32;
-  return width;
 }
 
 }  // namespace
 
-void conv_with_mma(const ConvArgs& args, const Launch& launch) {
-  with_math(args.dtype, args.instructions, [&](auto math) {
-    with_tile_width(choose_width(args, gpu_of(launch)), [&](auto width) {
-      constexpr int N = decltype(width)::value;
-      const Tiling tiling = Tiling::of(args, kSlots / kTileSlots, N);
-      const Grid grid{dim3(tiling.blocks()), kThreads, sizeof(Shared<N>), true};
-      start(convolve<decltype(math), N>, grid, launch, args, tiling);
+void conv_with_mma(const ConvArgs& args, Target target, const Launch& launch) {
+  target.wgmma = false;
+  const ForwardPlan plan = plan_forward(args, target);
+  with_math(args.dtype, target.unit, [&](auto math) {
+    with_constant<32, 64, 96, 128>(plan.n, [&](auto n) {
+      with_constant<64, 128, 192>(plan.k_bytes, [&](auto k_bytes) {
+        using M = decltype(math);
+        constexpr int N = decltype(n)::value, kKBytes = decltype(k_bytes)::value;
+        if constexpr (has_tile(Engine::of<M>(false), N, kKBytes))
+          start_forward(convolve<M, N, kKBytes>, kGroupThreads, args, plan, launch);
+      });
     });
   });
 }

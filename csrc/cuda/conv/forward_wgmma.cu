@@ -1,169 +1,96 @@
-// Convolution on Hopper.
-//
-// One warpgroup only gathers: step by step it fills a ring of stages with input rows and that offset's
-// weights, running ahead into the next tile. Each of the others owns 64 of the tile's slots, multiplies the
-// stages that it needs and lets the rest pass. So a large tile shares the weights, yet skips offsets as a
-// small one would.
-#include "cuda/conv/epilogue.cuh"
+// Convolution on Hopper: the consumers of producer.cuh, on wgmma. A warpgroup owns one group of 64 slots.
 #include "cuda/conv/forward.cuh"
-#include "cuda/conv/ring.cuh"
-#include "cuda/conv/schedule.cuh"
+#include "cuda/conv/mma.cuh"
+#include "cuda/conv/producer.cuh"
 #include "cuda/conv/wgmma.cuh"
 
 namespace sparsepool {
 namespace {
 
-constexpr int kMaxGroups = 4;
-constexpr int kStepsAhead = 4;  // how far the neighbours are read before their rows
-
-// What lets four groups fit a multiprocessor, or for narrow columns two blocks of three.
-constexpr int registers(int n) { return n > 64 ? 96 : 64; }
-
-// A stage holds kWidth input channels in one or three slabs. A slab has a row for each of N output channels,
-// then one for each slot.
-template <int kWidth>
-struct Slabs {
-  static constexpr int kRowBytes = kWidth == 64 ? 128 : 64, kCount = 2 * kWidth / kRowBytes;
-  static constexpr int kChunks = kRowBytes / 16, kRowsAtOnce = kWarpgroup / kChunks,
-                       kPasses = kTileSlots / kRowsAtOnce;
-
-  // A gathering thread's rows lie far apart, but its slots side by side: one load reads their neighbours.
-  __device__ static int slot_of(int row) { return row % kRowsAtOnce * kPasses + row / kRowsAtOnce; }
-};
-
-struct Pipeline {
-  int stages;
-  int slab_bytes, stage_bytes;
-
-  HOST_DEVICE int bytes() const { return stages * stage_bytes; }
-};
-
-// What lies in shared memory after the stages.
-template <int N>
-struct Control {
-  Affine<N> affine;
-  int32_t neighbors[kStepsAhead][kMaxGroups][kTileSlots];
-  Ring::Barriers barriers;
-};
-
-template <int N, int kWidth>
-__device__ void gather(const ConvArgs& args, const Tiling& tiling, const Pipeline& pipeline, Ring ring,
-                       Control<N>& control) {
-  using S = Slabs<kWidth>;
-  struct alignas(4 * S::kPasses) Rows {
-    int of[S::kPasses];
-  };
-  const Table& table = args.table;
-  const int row = threadIdx.x / S::kChunks, chunk = threadIdx.x % S::kChunks;
-  const int pitch_bytes = 2 * args.pitch, first_channel = tiling.column() * N + channel_of_column(row);
-  const char* weights =
-      static_cast<const char*>(args.weight.data) + int64_t{first_channel} * table.offsets * pitch_bytes;
-
-  Schedule schedule(table, tiling);
-  // The neighbours pass through shared memory, where several steps' can be under way. A warp copies its own.
-  const auto look_ahead = [&](int place) {
-    const Step step = schedule.next();
-    const int group = threadIdx.x % 32 / 4, slot = threadIdx.x / 32 * 16 + threadIdx.x % 4 * 4;
-    if (table.neighbors && step.groups >> group & 1) {
-      copy_or_zero(shared_address(&control.neighbors[place][group][slot]),
-                   neighbors_at(table, step.offset, tiling.first_slot(step.tile) + group * kTileSlots + slot),
-                   true);
-    }
-    commit_copies();
-    return step;
-  };
-  Step steps[kStepsAhead];
+// Each of these adds a stage's products. `first_row` is the group's place in each slab.
+template <typename M, typename L>
+__device__ __forceinline__ void multiply_16_bit(uint32_t stage, uint32_t slab_bytes, int first_row,
+                                                Sums<L::N>& sums) {
+  const uint64_t weights = describe_slab<L::kRowBytes>(stage);
+  const uint64_t features = describe_slab<L::kRowBytes>(stage + first_row * L::kRowBytes);
+  show_copies_to_wgmma();
+  begin_products();
 #pragma unroll
-  for (int i = 0; i < kStepsAhead; ++i) steps[i] = look_ahead(i);
-
-  for (int place = 0; steps[0].tile >= 0; place = (place + 1) % kStepsAhead) {
-    const Step step = steps[0];
-    await_copies<kStepsAhead - 1>();
-    __syncwarp();
-    Rows rows[kMaxGroups];
-#pragma unroll
-    for (int group = 0; group < kMaxGroups; ++group) {
-      rows[group] = *reinterpret_cast<const Rows*>(&control.neighbors[place][group][S::slot_of(row)]);
-    }
-    if (!table.neighbors) {
-#pragma unroll
-      for (int i = 0; i < kMaxGroups * S::kPasses; ++i) {
-        const int group = i / S::kPasses, pass = i % S::kPasses;
-        rows[group].of[pass] =
-            own_row(table, tiling.first_slot(step.tile) + group * kTileSlots + S::slot_of(row) + pass);
-      }
-    }
-#pragma unroll 1
-    for (int done = 0; done < pitch_bytes; done += 2 * kWidth) {
-      const int byte = done + 16 * chunk;
-      const uint32_t to = ring.stage() + swizzled<S::kRowBytes>(row, chunk);
-      const auto copy = [&](int rows_down, const char* from, bool exists) {
-#pragma unroll
-        for (int slab = 0; slab < S::kCount; ++slab) {
-          copy_or_zero(to + rows_down * S::kRowBytes + slab * pipeline.slab_bytes, from + slab * S::kRowBytes,
-                       exists && (S::kCount > 1 || byte < pitch_bytes));
-        }
-      };
-      ring.await_empty();
-#pragma unroll
-      for (int group = 0; group < kMaxGroups; ++group) {
-        if (!(step.groups >> group & 1)) continue;
-#pragma unroll
-        for (int pass = 0; pass < S::kPasses; ++pass) {
-          const int input = rows[group].of[pass];
-          copy(N + group * kTileSlots + pass * S::kRowsAtOnce,
-               row_address(static_cast<const char*>(args.features) + byte, input, pitch_bytes), input >= 0);
-        }
-      }
-#pragma unroll
-      for (int column = 0; column < N; column += S::kRowsAtOnce) {
-        const int ahead = channel_of_column(column);
-        copy(column, row_address(weights + byte, ahead * table.offsets + step.offset, pitch_bytes),
-             first_channel + ahead < args.out_channels);
-      }
-      ring.pass_filled();
-    }
-#pragma unroll
-    for (int i = 1; i < kStepsAhead; ++i) steps[i - 1] = steps[i];
-    __syncwarp();
-    steps[kStepsAhead - 1] = look_ahead(place);
+  for (int i = 0; i < L::kKBytes / 16; i += 2) {
+    const uint32_t chunks = i / L::kChunks * (slab_bytes / 16) + i % L::kChunks;
+    wgmma<typename M::T>(sums.values, features + chunks, weights + chunks);
   }
-  await_copies<0>();
+  await_products(sums.values);
 }
 
-template <typename T, int N, int kWidth>
-__device__ void multiply(const ConvArgs& args, const Tiling& tiling, const Pipeline& pipeline, Ring ring,
-                         Affine<N>& affine, int group) {
-  using S = Slabs<kWidth>;
-  const int lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane / 4,
-            first_channel = tiling.column() * N;
-  Schedule schedule(args.table, tiling);
-  affine.fill(args, first_channel, threadIdx.x - kWarpgroup, blockDim.x - kWarpgroup);
-  asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x - kWarpgroup) : "memory");
+// The features pass through registers to be rounded or split, a few at a time so that the sums stay there
+// too.
+template <typename M, typename L>
+__device__ __forceinline__ void multiply_tf32(uint32_t stage, int first_row, Sums<L::N>& sums) {
+  const uint64_t weights = describe_slab<L::kRowBytes>(stage);
+  show_copies_to_wgmma();
+  constexpr int kAtOnce = M::kUnit == Unit::split_tf32 && L::N == 96 ? 1 : 2;
+  const int row = first_row + warp_index() % 4 * 16 + lane_index() % 16;
+  const uint32_t features = stage + swizzled<L::kRowBytes>(row, lane_index() / 16);
+#pragma unroll
+  for (int chunk = 0; chunk < L::kChunks; chunk += 2 * kAtOnce) {
+    Fragment a[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      load_matrices(a[i].bits, features ^ 16 * (chunk + 2 * i));
+      a[i].template convert<M>();
+      keep_before_products(a[i].bits);
+      if constexpr (M::kUnit == Unit::split_tf32) keep_before_products(a[i].small);
+    }
+    begin_products();
+    if constexpr (M::kUnit == Unit::split_tf32) {
+      // As in mma.cuh, the tensor cores start from 0, with the small products.
+      const uint64_t small_weights = weights + L::N * L::kRowBytes / 16;
+      float product[L::N / 2];  // The first wgmma overwrites it.
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        wgmma_tf32(product, a[i].small, weights + chunk + 2 * i, i > 0);
+        wgmma_tf32(product, a[i].bits, small_weights + chunk + 2 * i, true);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) wgmma_tf32(product, a[i].bits, weights + chunk + 2 * i, true);
+      await_products(product);
+#pragma unroll
+      for (int i = 0; i < L::N / 2; ++i) sums.values[i] += product[i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) wgmma_tf32(sums.values, a[i].bits, weights + chunk + 2 * i, true);
+      await_products(sums.values);
+    }
+  }
+}
 
-  Step step = schedule.next();
+template <typename M, typename L>
+__device__ void consume(const ConvArgs& args, const Tiling& tiling, const ForwardPlan& plan, Ring ring,
+                        Affine<L::N>& affine, int group) {
+  using T = typename M::T;
+  const int row = warp_index() % 4 * 16 + lane_index() / 4, first_channel = tiling.column() * L::N;
+  Schedule schedule(args.table, tiling);
+  prepare_epilogue(args, tiling, affine);
+
+  TileOffset step = schedule.next();
   for (int tile = tiling.first_tile(); tile >= 0; tile = tiling.tile_after(tile)) {
     const uint32_t slot = tiling.first_slot(tile) + group * kTileSlots;
-    const int rows[2] = {output_row(args.table, slot + S::slot_of(row)),
-                         output_row(args.table, slot + S::slot_of(row + 8))};
-    Sums<N> sums{};
-    sums.template expect_residual<T>(args, rows, first_channel);
+    const int rows[2] = {output_row(args.table, slot + L::slot_of(row)),
+                         output_row(args.table, slot + L::slot_of(row + 8))};
+    Sums<L::N> sums{};
+    sums.template prefetch_residual<T>(args, rows, first_channel);
     for (; step.tile == tile; step = schedule.next()) {
 #pragma unroll 1
-      for (int done = 0; done < args.pitch; done += kWidth) {
+      for (int done = 0; done < args.pitch; done += L::kKBytes / int{sizeof(T)}) {
         ring.await_full();
         if (step.groups >> group & 1) {
-          const uint64_t weights = describe_slab<S::kRowBytes>(ring.stage());
-          const uint64_t features =
-              describe_slab<S::kRowBytes>(ring.stage() + (N + group * kTileSlots) * S::kRowBytes);
-          show_copies_to_wgmma();
-          begin_products();
-#pragma unroll
-          for (int i = 0; i < kWidth / 8; i += 2) {
-            const uint32_t chunks = i / S::kChunks * (uint32_t(pipeline.slab_bytes) / 16) + i % S::kChunks;
-            wgmma<T>(sums.values, features + chunks, weights + chunks);
+          const int first_row = L::kWeightRows + group * kTileSlots;
+          if constexpr (sizeof(T) == 2) {
+            multiply_16_bit<M, L>(ring.stage(), plan.stage_bytes / L::kSlabs, first_row, sums);
+          } else {
+            multiply_tf32<M, L>(ring.stage(), first_row, sums);
           }
-          await_products(sums.values);
         }
         ring.pass_emptied();
       }
@@ -172,85 +99,40 @@ __device__ void multiply(const ConvArgs& args, const Tiling& tiling, const Pipel
   }
 }
 
-template <typename T, int N, int kWidth>
-__global__ void __maxnreg__(registers(N))
+template <typename M, int N>
+constexpr Residency kResidency = residency(Engine::of<M>(true), N);
+
+template <typename M, int N, int kKBytes>
+__global__ void __launch_bounds__((1 + kResidency<M, N>.groups) * kWarpgroup, kResidency<M, N>.blocks)
     convolve(const __grid_constant__ ConvArgs args, const __grid_constant__ Tiling tiling,
-             const __grid_constant__ Pipeline pipeline) {
+             const __grid_constant__ ForwardPlan plan) {
+  using L = StageLayout<M, N, kKBytes>;
   extern __shared__ __align__(1024) char stages[];
-  auto& control = *reinterpret_cast<Control<N>*>(stages + pipeline.bytes());
-  const Ring ring(stages, pipeline.stages, pipeline.stage_bytes, control.barriers);
+  auto& control = *reinterpret_cast<Control<N>*>(stages + plan.stages * plan.stage_bytes);
+  const Ring ring(stages, plan.stages, plan.stage_bytes, control.barriers);
   await_predecessor();
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
-    gather<N, kWidth>(args, tiling, pipeline, ring, control);
+    produce<L, false>(args, tiling, plan, ring, control, args.pitch * sizeof(typename M::T));
   } else {
-    multiply<T, N, kWidth>(args, tiling, pipeline, ring, control.affine, warpgroup - 1);
+    consume<M, L>(args, tiling, plan, ring, control.affine, warpgroup - 1);
   }
-}
-
-struct Shape {
-  int n;  // output channels in a tile
-  int groups;
-  int width;        // input channels in a stage
-  int resident;     // blocks on a multiprocessor
-  bool persistent;  // whether a block takes many tiles
-};
-
-// A large tile shares its weights among more rows, but may leave multiprocessors idle. The costs are a fit to
-// an H100's times for a U-Net's layers, from a thousand rows to a million.
-Shape choose_shape(const ConvArgs& args, const Gpu& gpu) {
-  Shape best{};
-  float least = INFINITY;
-  for (const int n : {128, 96, 64, 32}) {
-    for (int groups = n > 64 ? 4 : 3; groups > 0; --groups) {
-      const float rounds = std::max(float(Tiling::of(args, groups, n).blocks()) / gpu.multiprocessors, 1.f);
-      const float tail = 0.3f * std::min(rounds - 1, 1.f), step = groups * (16 + 0.4f * n) + 0.6f * n + 40;
-      if ((rounds + tail) * step >= least) continue;
-      least = (rounds + tail) * step;
-      best.n = n, best.groups = groups, best.resident = n <= 64 && rounds > 1 ? 2 : 1;
-      // Such a block gathers during the tile before. But if tiles are long and few, the GPU deals them
-      // better.
-      best.persistent = args.table.offsets <= 8 || n <= 64 || rounds > 3.4f;
-    }
-  }
-  best.width = args.pitch % 96 == 0 ? 96 : round_up(args.pitch, 64) == round_up(args.pitch, 32) ? 64 : 32;
-  return best;
-}
-
-template <typename T, int N, int kWidth>
-void run(const ConvArgs& args, const Shape& shape, const Launch& launch) {
-  const Gpu gpu = gpu_of(launch);
-  const Tiling tiling =
-      Tiling::of(args, shape.groups, N, shape.persistent ? gpu.multiprocessors * shape.resident : INT_MAX);
-  const int rows = N + shape.groups * kTileSlots, stage_bytes = rows * 2 * kWidth;
-  const int room = gpu.shared_per_multiprocessor / shape.resident - 1024 - sizeof(Control<N>);
-  const Pipeline pipeline{std::min(Ring::kMaxStages, room / stage_bytes), rows * Slabs<kWidth>::kRowBytes,
-                          stage_bytes};
-  const Grid grid{dim3(tiling.blocks()), dim3((1 + shape.groups) * kWarpgroup),
-                  pipeline.bytes() + int{sizeof(Control<N>)}, true};
-  start(convolve<T, N, kWidth>, grid, launch, args, tiling, pipeline);
-}
-
-template <typename T, int N>
-void run(const ConvArgs& args, const Shape& shape, const Launch& launch) {
-  if (shape.width == 32) return run<T, N, 32>(args, shape, launch);
-  if (shape.width == 64) return run<T, N, 64>(args, shape, launch);
-  return run<T, N, 96>(args, shape, launch);
-}
-
-template <typename T>
-void run(const ConvArgs& args, const Shape& shape, const Launch& launch) {
-  if (shape.n == 32) return run<T, 32>(args, shape, launch);
-  if (shape.n == 64) return run<T, 64>(args, shape, launch);
-  if (shape.n == 96) return run<T, 96>(args, shape, launch);
-  return run<T, 128>(args, shape, launch);
 }
 
 }  // namespace
 
-void conv_with_wgmma(const ConvArgs& args, const Launch& launch) {
-  const Shape shape = choose_shape(args, gpu_of(launch));
-  args.dtype == DType::float16 ? run<half>(args, shape, launch) : run<bfloat16>(args, shape, launch);
+void conv_with_wgmma(const ConvArgs& args, const Target& target, const Launch& launch) {
+  const ForwardPlan plan = plan_forward(args, target);
+  with_math(args.dtype, target.unit, [&](auto math) {
+    with_constant<32, 64, 96, 128>(plan.n, [&](auto n) {
+      with_constant<64, 128, 192>(plan.k_bytes, [&](auto k_bytes) {
+        using M = decltype(math);
+        constexpr int N = decltype(n)::value, kKBytes = decltype(k_bytes)::value;
+        if constexpr (M::kUnit != Unit::fma && has_tile(Engine::of<M>(true), N, kKBytes))
+          start_forward(convolve<M, N, kKBytes>, kWarpgroup, args, plan, launch);
+      });
+    });
+  });
 }
 
 }  // namespace sparsepool

@@ -1,6 +1,7 @@
-// A ring of stages in shared memory, which one warpgroup fills by cp.async and others empty by wgmma.
+// A ring of stages in shared memory, which four producer warps fill and the consumer warps empty.
 #pragma once
 
+#include "cuda/conv/heuristics.cuh"
 #include "cuda/copy.cuh"
 #include "cuda/warp.cuh"
 
@@ -8,66 +9,106 @@ namespace sparsepool {
 
 constexpr int kWarpgroup = 128;
 
-// An mbarrier. It moves to its next phase each time that all its arrivals have come.
+// An mbarrier. It moves to its next phase each time that all its arrivals have come. `await` returns when the
+// latest phase of a parity is over. Before phase 0, phase 1 counts as over.
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
 struct Barrier {
+  static constexpr int kArrivalsAfterCopies = kWarpgroup;
   uint32_t address;
 
   __device__ void expect(int arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
   __device__ void arrive() const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory");
   }
   __device__ void arrive_after_copies() const {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
   }
-  // Until the latest phase of this parity is over. Before phase 0, phase 1 counts as over.
   __device__ void await(uint32_t parity) const {
     asm volatile(
         "{ .reg .pred over;\n"
-        "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+#if __CUDA_ARCH__ >= 900
+        "again: mbarrier.try_wait.parity.shared.b64 over, [%0], %1;\n"
+#else
+        // This one does not wait, and a warp that spun on it would take turns from those that multiply.
+        "again: mbarrier.test_wait.parity.shared.b64 over, [%0], %1;\n"
+        "@!over nanosleep.u32 20;\n"
+#endif
         "@!over bra again; }" ::"r"(address),
         "r"(parity)
         : "memory");
   }
 };
+#else
+// On sm_75 a counter stands in for it. Copies are over when they return, so nothing arrives after them.
+struct Barrier {
+  static constexpr int kArrivalsAfterCopies = 0;
+  uint32_t address;
+
+  __device__ void expect(int arrivals) const { state() = {0, uint16_t(arrivals - 1), 0}; }
+  __device__ void arrive() const {
+    __threadfence_block();
+    if (atomicInc(&state().arrived, state().last) != state().last) return;
+    __threadfence_block();
+    state().parity = state().parity ^ 1;
+  }
+  __device__ void arrive_after_copies() const {}
+  __device__ void await(uint32_t parity) const {
+    while (state().parity == parity) __nanosleep(20);
+    __threadfence_block();
+    __syncwarp();
+  }
+
+ private:
+  struct State {
+    uint32_t arrived;
+    uint16_t last;
+    volatile uint16_t parity;  // of the phase that is under way
+  };
+  __device__ State& state() const { return *shared_pointer<State>(address); }
+};
+#endif
 
 // A thread's place in the ring.
 class Ring {
  public:
-  static constexpr int kMaxStages = 16;
   struct Barriers {
-    uint64_t full[kMaxStages], empty[kMaxStages];
+    uint64_t full[kMaxRingStages], empty[kMaxRingStages];
   };
 
-  // For a whole block, whose first warpgroup fills the stages.
-  __device__ Ring(const char* memory, int stages, int stage_bytes, Barriers& barriers)
+  // For a whole block, whose first warpgroup is the producer. `stores` says that it also writes to the stages
+  // with plain stores, and so calls `pass_stored`.
+  __device__ Ring(const char* memory, int stages, int stage_bytes, Barriers& barriers, bool stores = false)
       : memory_(shared_address(memory)),
         barriers_(shared_address(&barriers)),
         stages_(stages),
         stage_bytes_(stage_bytes) {
     if (threadIdx.x < stages) {
-      Barrier{shared_address(barriers.full + threadIdx.x)}.expect(kWarpgroup);
+      Barrier{shared_address(barriers.full + threadIdx.x)}.expect(Barrier::kArrivalsAfterCopies +
+                                                                  stores * kWarpgroup / 32);
       Barrier{shared_address(barriers.empty + threadIdx.x)}.expect((blockDim.x - kWarpgroup) / 32);
     }
     __syncthreads();
   }
 
+  __device__ int index() const { return stage_; }
   __device__ uint32_t stage() const { return memory_ + stage_ * stage_bytes_; }
 
   __device__ void await_empty() const { empty().await(lap_ ^ 1); }
+  __device__ void pass_stored() const { arrive_as_warp(full()); }
   __device__ void pass_filled() { full().arrive_after_copies(), advance(); }
 
   __device__ void await_full() const { full().await(lap_); }
-  __device__ void pass_emptied() {
-    __syncwarp();
-    if (lane_index() == 0) empty().arrive();
-    advance();
-  }
+  __device__ void pass_emptied() { arrive_as_warp(empty()), advance(); }
 
  private:
   __device__ Barrier full() const { return {barriers_ + 8 * stage_}; }
-  __device__ Barrier empty() const { return {barriers_ + 8 * (kMaxStages + stage_)}; }
+  __device__ Barrier empty() const { return {barriers_ + 8 * (kMaxRingStages + stage_)}; }
+  __device__ static void arrive_as_warp(Barrier barrier) {
+    __syncwarp();
+    if (lane_index() == 0) barrier.arrive();
+  }
   __device__ void advance() {
     if (++stage_ == stages_) stage_ = 0, lap_ ^= 1;
   }

@@ -1,8 +1,6 @@
 // Which tiles a block computes, and which offsets each of them needs.
 #pragma once
 
-#include <climits>
-
 #include "cuda/copy.cuh"
 #include "cuda/launch.cuh"
 #include "interface/conv.h"
@@ -16,7 +14,7 @@ struct Tiling {
   int columns;
   int blocks_per_column;
 
-  static Tiling of(const ConvArgs& args, int groups, int column_width, int most_blocks = INT_MAX) {
+  static Tiling of(const ConvArgs& args, int groups, int column_width, int most_blocks) {
     const int tiles = ceil_div(args.table.slots, groups * kTileSlots),
               columns = ceil_div(args.out_channels, column_width);
     return {groups, tiles, columns, std::clamp(most_blocks / columns, 1, tiles)};
@@ -26,7 +24,8 @@ struct Tiling {
   __device__ int column() const { return blockIdx.x % columns; }
   // Backwards, since the last tiles use the most offsets and should not be left to the end.
   __device__ int first_tile() const { return tiles - 1 - blockIdx.x / columns; }
-  // Each round is dealt in the opposite order to the one before, which evens out the blocks' work.
+  // Tiles are sorted by how many offsets they use. Persistent blocks take them in snake order, which balances
+  // the load without an atomic counter.
   __device__ int tile_after(int tile) const {
     const int waiting = blocks_per_column - 1 - uint32_t(tiles - 1 - tile) % blocks_per_column;
     return tile - 2 * waiting - 1;
@@ -34,7 +33,8 @@ struct Tiling {
   __device__ uint32_t first_slot(uint32_t tile) const { return tile * groups * kTileSlots; }
 };
 
-struct Step {
+// One step of the main loop.
+struct TileOffset {
   int tile;  // negative after the last step
   int offset;
   uint32_t groups;  // a bit for each of the tile's groups that uses the offset
@@ -48,13 +48,13 @@ class Schedule {
     fetch();
   }
 
-  __device__ Step next() {
+  __device__ TileOffset next() {
     while (!left_) {
       if (next_tile_ < 0) return {-1, 0, 0};
       tile_ = next_tile_, first_offset_ = next_offset_, mask_ = next_mask_;
       if ((next_offset_ += 32) >= table_.offsets) next_offset_ = 0, next_tile_ = tiling_.tile_after(tile_);
       fetch();
-      left_ = __reduce_or_sync(kAllLanes, mask_);
+      left_ = or_over_warp(mask_);
     }
     const int bit = __ffs(left_) - 1;
     left_ &= left_ - 1;

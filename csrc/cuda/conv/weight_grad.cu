@@ -1,5 +1,5 @@
-// Multiplies the shares of a weight gradient, and adds them in a fixed order.
-#include "cuda/conv/shares.cuh"
+// Multiplies the splits of a weight gradient, and adds them in a fixed order.
+#include "cuda/conv/split_k.cuh"
 #include "cuda/numeric.cuh"
 
 namespace sparsepool {
@@ -7,25 +7,25 @@ namespace {
 
 constexpr int kAdders = 256;
 
-// A thread adds four values of one offset's matrix. If the shares are many, several threads take turns.
-__global__ void add_shares(const __grid_constant__ ConvWeightGradArgs args, Products products) {
-  __shared__ Pack<float, 4> partials[kAdders];
+// A thread adds four values of one offset's matrix. If the splits are many, several threads take turns.
+__global__ void add_partials(const __grid_constant__ ConvWeightGradArgs args, SplitK split_k) {
+  __shared__ Pack<float, 4> of_threads[kAdders];
   const int offset = blockIdx.y;
   const int64_t element = 4 * thread_index(), size = int64_t{args.out_channels} * args.pitch;
   await_predecessor();
-  const int2 dealt = products.dealt[offset];
-  const int end = element < size ? dealt.x + dealt.y : 0;
+  const int2 range = split_k.ranges[offset];
+  const int end = element < size ? range.x + range.y : 0;
   float sums[4] = {};
 #pragma unroll 4
-  for (int share = dealt.x + threadIdx.y; share < end; share += blockDim.y) {
-    const auto part = Pack<float, 4>::load(products.sums + share * size + element);
+  for (int split = range.x + threadIdx.y; split < end; split += blockDim.y) {
+    const auto part = Pack<float, 4>::load(split_k.partials + split * size + element);
     for (int i = 0; i < 4; ++i) sums[i] += part[i];
   }
-  partials[threadIdx.y * blockDim.x + threadIdx.x] = Pack<float, 4>::of(sums);
+  of_threads[threadIdx.y * blockDim.x + threadIdx.x] = Pack<float, 4>::of(sums);
   __syncthreads();
   if (threadIdx.y > 0 || element >= size) return;
   for (int turn = 1; turn < blockDim.y; ++turn) {
-    for (int i = 0; i < 4; ++i) sums[i] += partials[turn * blockDim.x + threadIdx.x][i];
+    for (int i = 0; i < 4; ++i) sums[i] += of_threads[turn * blockDim.x + threadIdx.x][i];
   }
   const int64_t out = element / args.pitch, in = element % args.pitch;
   for (int i = 0; i < 4 && in + i < args.in_channels; ++i) {
@@ -33,21 +33,21 @@ __global__ void add_shares(const __grid_constant__ ConvWeightGradArgs args, Prod
   }
 }
 
-Products multiply(const ConvWeightGradArgs& args, const Launch& launch) {
+SplitK multiply(const ConvWeightGradArgs& args, const Launch& launch) {
+  const Target target = Target::of(args.dtype, args.instructions, launch);
 #if SPARSEPOOL_WGMMA
-  const bool is_wide = std::max(args.out_channels, args.pitch) > 64 && args.dtype != DType::float32;
-  if (is_wide && args.instructions.wgmma && on_hopper(launch)) return multiply_with_wgmma(args, launch);
+  if (weight_grad_takes_wgmma(args, target)) return multiply_with_wgmma(args, target, launch);
 #endif
-  return multiply_with_mma(args, launch);
+  return multiply_with_mma(args, target, launch);
 }
 
 }  // namespace
 
 void conv_weight_grad(const ConvWeightGradArgs& args, const Launch& launch) {
-  const Products products = multiply(args, launch);
-  const int turns = products.shares >= 8 * args.pairs.offsets ? 8 : 1, across = kAdders / turns;
+  const SplitK split_k = multiply(args, launch);
+  const int turns = split_k.splits >= 8 * args.pairs.offsets ? 8 : 1, across = kAdders / turns;
   const dim3 blocks(ceil_div(int64_t{args.out_channels} * args.pitch / 4, across), args.pairs.offsets);
-  start(add_shares, {blocks, dim3(across, turns), 0, true}, launch, args, products);
+  start(add_partials, {blocks, dim3(across, turns), 0, true}, launch, args, split_k);
 }
 
 }  // namespace sparsepool

@@ -1,9 +1,9 @@
 // The weight gradient's products on Hopper. A block's tile is 128 output channels by up to N input channels.
 //
-// One warpgroup gathers the pairs' rows, and two multiply. The time goes into fetching rows from the cache,
-// so tiles are as wide as the registers allow, and a tile that is partly empty costs nothing.
+// A producer warpgroup gathers the pairs' rows, and two consumers multiply. The time goes into fetching rows
+// from the cache, so tiles are as wide as the registers allow, and a tile that is partly empty costs nothing.
 #include "cuda/conv/ring.cuh"
-#include "cuda/conv/shares.cuh"
+#include "cuda/conv/split_k.cuh"
 #include "cuda/conv/wgmma.cuh"
 
 namespace sparsepool {
@@ -70,16 +70,16 @@ class Operand {
 };
 
 template <int N>
-__device__ void gather(const Operand& grad, const Operand& features, const Share<kPairs>& share, Ring ring,
-                       Shared<N>& shared) {
+__device__ void produce(const Operand& grad, const Operand& features, const Split<kPairs>& split, Ring ring,
+                        Shared<N>& shared) {
   // A warp fetches the row numbers of its own 16 pairs.
   const auto look_ahead = [&](uint32_t step) {
     const int side = threadIdx.x % 32 / 16, pair = threadIdx.x / 32 * 16 + threadIdx.x % 16;
-    share.fetch(shared.pairs[step % kStepsAhead][side][pair], step, pair, side);
+    split.fetch(shared.pairs[step % kStepsAhead][side][pair], step, pair, side);
     commit_copies();
   };
   for (int step = 0; step < kStepsAhead; ++step) look_ahead(step);
-  for (uint32_t step = 0; step < share.steps; ++step) {
+  for (uint32_t step = 0; step < split.steps; ++step) {
     await_copies<kStepsAhead - 1>();
     __syncwarp();
     const auto& pairs = shared.pairs[step % kStepsAhead];
@@ -96,7 +96,7 @@ __device__ void gather(const Operand& grad, const Operand& features, const Share
 }
 
 template <typename T, int kCount>
-__device__ void multiply(float (&sums)[kCount], int half_of_outs, uint32_t steps, Ring ring) {
+__device__ void consume(float (&sums)[kCount], int half_of_outs, uint32_t steps, Ring ring) {
   for (uint32_t step = 0; step < steps; ++step) {
     ring.await_full();
     const uint64_t grad = describe_slab<kLineBytes, kSlabBytes>(ring.stage() + half_of_outs * kSlabBytes);
@@ -116,24 +116,24 @@ __device__ void multiply(float (&sums)[kCount], int half_of_outs, uint32_t steps
 // `width` input channels fall to each tile.
 template <typename T, int N>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1)
-    multiply_shares(const __grid_constant__ ConvWeightGradArgs args, Products products, int width) {
+    multiply_splits(const __grid_constant__ ConvWeightGradArgs args, SplitK split_k, int width) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<N>*>(memory);
   const Ring ring(memory, shared.kStages, sizeof shared.stages[0], shared.barriers);
   await_predecessor();
-  const Share<kPairs> share(args.pairs, products);
-  if (!share.exists) return;
+  const Split<kPairs> split(args.pairs, split_k);
+  if (!split.exists) return;
   const int columns = ceil_div(args.pitch, width), warpgroup = warpgroup_index();
   const int first_out = blockIdx.x / columns * kOuts, first_in = blockIdx.x % columns * width;
   if (warpgroup == 0) {
     const Operand grad(args.grad, args.grad_pitch, first_out, kOuts),
         features(args.features, args.pitch, first_in, width);
-    return gather(grad, features, share, ring, shared);
+    return produce(grad, features, split, ring, shared);
   }
 
   float sums[N / 2] = {};
-  multiply<T>(sums, warpgroup - 1, __shfl_sync(kAllLanes, share.steps, 0), ring);
-  float* tile = products.of_block(args, first_out, first_in);
+  consume<T>(sums, warpgroup - 1, __shfl_sync(kAllLanes, split.steps, 0), ring);
+  float* tile = split_k.of_block(args, first_out, first_in);
   const int outs = args.out_channels - first_out, ins = min(width, args.pitch - first_in);
 #pragma unroll
   for (int i = 0; i < N / 2; i += 2) {
@@ -145,21 +145,20 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
 }
 
 template <int N>
-void run(const ConvWeightGradArgs& args, int tiles, Products products, int width, const Launch& launch) {
-  const Grid grid{dim3(tiles, products.shares), 3 * kWarpgroup, sizeof(Shared<N>), true};
-  start(args.dtype == DType::float16 ? multiply_shares<half, N> : multiply_shares<bfloat16, N>, grid, launch,
-        args, products, width);
+void run(const ConvWeightGradArgs& args, int tiles, SplitK split_k, int width, const Launch& launch) {
+  const Grid grid{dim3(tiles, split_k.splits), 3 * kWarpgroup, sizeof(Shared<N>), true};
+  start(args.dtype == DType::float16 ? multiply_splits<half, N> : multiply_splits<bfloat16, N>, grid, launch,
+        args, split_k, width);
 }
 
 }  // namespace
 
-Products multiply_with_wgmma(const ConvWeightGradArgs& args, const Launch& launch) {
-  const int width = round_up(ceil_div(args.pitch, ceil_div(args.pitch, 256)), kSlabChannels);
+SplitK multiply_with_wgmma(const ConvWeightGradArgs& args, const Target& target, const Launch& launch) {
+  const int width = weight_grad_wgmma_width(args.pitch);
   const int tiles = ceil_div(args.out_channels, kOuts) * ceil_div(args.pitch, width);
-  const Products products = Products::plan(args, tiles, 1, launch);
-  width > 128 ? run<256>(args, tiles, products, width, launch)
-              : run<128>(args, tiles, products, width, launch);
-  return products;
+  const SplitK split_k = SplitK::of(args, count_splits(args.pairs, tiles, target.multiprocessors), launch);
+  width > 128 ? run<256>(args, tiles, split_k, width, launch) : run<128>(args, tiles, split_k, width, launch);
+  return split_k;
 }
 
 }  // namespace sparsepool

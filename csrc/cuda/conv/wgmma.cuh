@@ -19,6 +19,12 @@ __device__ __forceinline__ void show_copies_to_wgmma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// An operand in registers must be complete before `begin_products`, past which the compiler might move it.
+__device__ __forceinline__ void keep_before_products(uint32_t (&operand)[4]) {
+#pragma unroll
+  for (uint32_t& bits : operand) asm volatile("" : "+r"(bits));
+}
+
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 template <int kCount>
@@ -66,5 +72,22 @@ DEFINE_WGMMA(64)
 DEFINE_WGMMA(96)
 DEFINE_WGMMA(128)
 DEFINE_WGMMA(256)
+
+// sums[64 x n] += a[64 x 8] * b[n x 8]^T in TF32, with `a` in the registers that mma.sync would take. Unless
+// `accumulate`, the sums start from 0.
+#define DEFINE_WGMMA_TF32(n, names_of_a)                                                               \
+  __device__ __forceinline__ void wgmma_tf32(float (&sums)[n / 2], const uint32_t (&a)[4], uint64_t b, \
+                                             int accumulate) {                                         \
+    asm volatile(                                                                                      \
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0;\n"                                                      \
+        "wgmma.mma_async.sync.aligned.m64n" #n "k8.f32.tf32.tf32 {" NAMES_##n "}, {" names_of_a        \
+                                                                              "}, %1, p, 1, 1; }"      \
+        : "+r"(accumulate), "+l"(b), SUMS_##n                                                          \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                 \
+  }
+DEFINE_WGMMA_TF32(32, "%18,%19,%20,%21")
+DEFINE_WGMMA_TF32(64, "%34,%35,%36,%37")
+DEFINE_WGMMA_TF32(96, "%50,%51,%52,%53")
+DEFINE_WGMMA_TF32(128, "%66,%67,%68,%69")
 
 }  // namespace sparsepool

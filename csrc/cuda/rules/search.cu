@@ -71,9 +71,9 @@ struct Cells {
 
 // One slot's part of the table. It is filled in the window's order, in which `index` counts the offsets.
 template <bool kMasks>
-class Column {
+class SlotWriter {
  public:
-  __device__ Column(const Found& found, const Window& window, uint32_t slot, uint32_t pitch)
+  __device__ SlotWriter(const Found& found, const Window& window, uint32_t slot, uint32_t pitch)
       : neighbors_(found.neighbors + slot),
         masks_(found.masks + slot),
         pitch_(pitch),
@@ -123,7 +123,7 @@ struct Searcher {
   const Search& args;
   const Window& window;
   int offsets;
-  Column<kMasks> column;
+  SlotWriter<kMasks> column;
   Range rest;  // the inputs after the last plane, which is at first all that the warp needs
   Range plane = rest;
   Cells cells[kWidth - 1] = {};

@@ -23,7 +23,7 @@ class Bounds {
 
   // Afterwards every thread has the block's bounds.
   __device__ void join() {
-    __shared__ int32_t of_warps[kTeamWarps][2 * kWidth];
+    __shared__ int32_t of_warps[kCooperativeWarps][2 * kWidth];
     join_lanes();
     if (lane_index() == 0) write(of_warps[warp_index()]);
     __syncthreads();
@@ -39,8 +39,7 @@ class Bounds {
  private:
   __device__ void join_lanes() {
     for (int i = 0; i < kWidth; ++i) {
-      least_[i] = __reduce_min_sync(kAllLanes, least_[i]),
-      greatest_[i] = __reduce_max_sync(kAllLanes, greatest_[i]);
+      least_[i] = min_over_warp(least_[i]), greatest_[i] = max_over_warp(greatest_[i]);
     }
   }
 
@@ -48,7 +47,7 @@ class Bounds {
 };
 
 template <int kWidth>
-__global__ void __launch_bounds__(kTeamThreads)
+__global__ void __launch_bounds__(kCooperativeThreads)
     sort(const __grid_constant__ SortSitesArgs args, Sorter sorter, int32_t* of_blocks) {
   const Site<kWidth>* sites = as_sites<kWidth>(args.coords);
   Bounds<kWidth> bounds;
@@ -58,7 +57,7 @@ __global__ void __launch_bounds__(kTeamThreads)
   });
   bounds.join();
   if (threadIdx.x == 0) bounds.write(of_blocks + 2 * kWidth * blockIdx.x);
-  await_team();
+  sync_grid();
   if (threadIdx.x < gridDim.x)
     bounds.include(of_blocks + 2 * kWidth * threadIdx.x, of_blocks + 2 * kWidth * threadIdx.x + kWidth);
   bounds.join();
@@ -83,13 +82,13 @@ __global__ void __launch_bounds__(kTeamThreads)
 }
 
 template <int kWidth>
-__global__ void __launch_bounds__(kTeamThreads)
+__global__ void __launch_bounds__(kCooperativeThreads)
     reach(const __grid_constant__ ReachSitesArgs args, const __grid_constant__ Window window, Sorter sorter) {
   const uint64_t none = cell_count(args.box, kWidth);
-  for (int64_t row = thread_index(); row < args.rows; row += gridDim.x * kTeamThreads) {
+  for (int64_t row = thread_index(); row < args.rows; row += gridDim.x * kCooperativeThreads) {
     reach_from<kWidth>(args, window, row, none, sorter.keys);
   }
-  await_team();
+  sync_grid();
   sorter.sort(0, bit_length(none));
 
   const auto is_new = [&](uint32_t i) {
@@ -97,7 +96,7 @@ __global__ void __launch_bounds__(kTeamThreads)
   };
   int count = 0;
   sorter.for_each([&](uint32_t i) { count += is_new(i); });
-  int64_t next = sum_before_warp(__reduce_add_sync(kAllLanes, count), sorter.totals);
+  int64_t next = sum_before_warp(sum_over_warp(count), sorter.totals);
   const WarpRun own = sorter.run();
   for (uint32_t first = own.begin; first < own.end; first += 32) {
     const uint32_t i = first + lane_index();
@@ -108,7 +107,7 @@ __global__ void __launch_bounds__(kTeamThreads)
           site_of<kWidth>(args.box, sorter.keys[i]);
     next += __popc(lanes);
   }
-  if (thread_index() == gridDim.x * kTeamThreads - 1) *args.count = next;
+  if (thread_index() == gridDim.x * kCooperativeThreads - 1) *args.count = next;
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
-// A stable radix sort by a team, least digit first.
+// A stable radix sort by a cooperative grid, least digit first.
 #pragma once
 
-#include "cuda/rules/team.cuh"
+#include "cuda/rules/cooperative.cuh"
 
 namespace sparsepool {
 
@@ -13,17 +13,18 @@ class Sorter {
   Grid grid;
 
   Sorter(int64_t items, bool with_values, const Launch& launch)
-      : grid(team_for(items, 2048, launch)), items_(items) {
-    grid.shared_bytes = sizeof(Shared);
+      : grid(cooperative_grid_for(items, 2048, launch)), items_(items) {
+    grid.shared_bytes =
+        gpu_of(launch).architecture < 80 ? sizeof(Counts<kFewBits>) : sizeof(Counts<kMostBits>);
     const int64_t room = round_up(items, 32), blocks = grid.blocks.x;
-    counts_ = launch.scratch<uint32_t>(blocks * (kBins + 2) + room * (with_values ? 6 : 4));
-    totals = reinterpret_cast<int64_t*>(counts_ + blocks * kBins);
+    counts_ = launch.scratch<uint32_t>(blocks * (kMostBins + 2) + room * (with_values ? 6 : 4));
+    totals = reinterpret_cast<int64_t*>(counts_ + blocks * kMostBins);
     keys = reinterpret_cast<uint64_t*>(totals + blocks);
     other_keys_ = keys + room;
     if (with_values) values = reinterpret_cast<int32_t*>(other_keys_ + room), other_values_ = values + room;
   }
 
-  // Calls visit(i) for this thread's items. It may write those without waiting for the team.
+  // Calls visit(i) for this thread's items. It may write those without waiting for the grid.
   template <typename Visit>
   __device__ void for_each(Visit visit) const {
     const WarpRun own = run();
@@ -44,14 +45,25 @@ class Sorter {
   }
 
  private:
-  static constexpr int kDigitBits = 9, kBins = 1 << kDigitBits, kParts = 4 * kTeamThreads / kBins, kBatch = 4;
+  // The counts of the longer digit do not fit the shared memory of sm_75.
+  static constexpr int kFewBits = 8, kMostBits = 9, kMostBins = 1 << kMostBits;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+  static constexpr int kDigitBits = kFewBits;
+#else
+  static constexpr int kDigitBits = kMostBits;
+#endif
+  static constexpr int kBins = 1 << kDigitBits, kParts = 4 * kCooperativeThreads / kMostBins, kBatch = 4;
 
-  struct alignas(16) Shared {
-    uint32_t places[kTeamWarps][kBins];  // first each warp's count of a digit, then where its next one goes
-    uint32_t before[kParts][kBins], after[kParts][kBins];  // counts in earlier blocks, and in the others
-    uint32_t warp_totals[kBins / 32];
+  template <int kBits>
+  struct alignas(16) Counts {
+    // First each warp's count of a digit, then where its next one goes.
+    uint32_t places[kCooperativeWarps][1 << kBits];
+    // The counts in earlier blocks, and in the others.
+    uint32_t before[kParts][1 << kBits], after[kParts][1 << kBits];
+    uint32_t warp_totals[(1 << kBits) / 32];
   };
-  static_assert(sizeof(Shared) <= kSharedOnEveryGpu - 1024);
+  static_assert(sizeof(Counts<kFewBits>) <= 60 * 1024 && sizeof(Counts<kMostBits>) <= 98 * 1024);
+  using Shared = Counts<kDigitBits>;
 
   __device__ void pass(int shift, int width) {
     extern __shared__ __align__(16) char memory[];
@@ -93,7 +105,7 @@ class Sorter {
         __syncwarp();
       }
     }
-    await_team();
+    sync_grid();
     exchange(keys, other_keys_), exchange(values, other_values_);
   }
 
@@ -102,12 +114,12 @@ class Sorter {
     const int bin = threadIdx.x;
     if (bin < kBins) {
       uint32_t count = 0;
-      for (int warp = 0; warp < kTeamWarps; ++warp) count += shared.places[warp][bin];
+      for (int warp = 0; warp < kCooperativeWarps; ++warp) count += shared.places[warp][bin];
       counts_[blockIdx.x * kBins + bin] = count;
     }
-    await_team();
+    sync_grid();
 
-    const int part = threadIdx.x / (kBins / 4), four = threadIdx.x % (kBins / 4) * 4;
+    const int part = threadIdx.x / (kMostBins / 4), four = threadIdx.x % (kMostBins / 4) * 4;
     uint4 before{}, after{};
 #pragma unroll 4
     for (int block = part; block < gridDim.x && four < bins; block += kParts) {
@@ -117,8 +129,10 @@ class Sorter {
       };
       block < blockIdx.x ? add(before) : add(after);
     }
-    *reinterpret_cast<uint4*>(&shared.before[part][four]) = before;
-    *reinterpret_cast<uint4*>(&shared.after[part][four]) = after;
+    if (four < kBins) {
+      *reinterpret_cast<uint4*>(&shared.before[part][four]) = before;
+      *reinterpret_cast<uint4*>(&shared.after[part][four]) = after;
+    }
     __syncthreads();
 
     uint32_t later = 0, up_to = 0;
@@ -131,7 +145,7 @@ class Sorter {
     if (bin < kBins) {
       uint32_t place = up_to - later;
       for (int warp = 0; warp < warp_index(); ++warp) place += shared.warp_totals[warp];
-      for (int warp = 0; warp < kTeamWarps; ++warp) {
+      for (int warp = 0; warp < kCooperativeWarps; ++warp) {
         const uint32_t count = shared.places[warp][bin];
         shared.places[warp][bin] = place;
         place += count;

@@ -37,22 +37,22 @@ __device__ int work_of(const uint64_t* band, int key_bits) {
       const uint32_t parities = band[tile + i + lane_index()] >> 32 & ((1u << key_bits) - 1);
       mask |= parities ^ parities >> 1;
     }
-    work += __popc(__reduce_or_sync(kAllLanes, mask));
+    work += __popc(or_over_warp(mask));
   }
   return work;
 }
 
-// Writes the sorted slots with each chunk's bands in the order of their work, so that a convolution can deal
+// Writes the sorted slots with each chunk's bands in the order of their work, so that a convolution can share
 // them out evenly without looking at them. A last band that is not full stays last.
 __device__ void write_bands(const TileOrder& args, uint32_t slots, const Sorter& sorter) {
   const uint32_t bands = slots / kBand, per_chunk = (1 << args.chunk_bits) / kBand;
-  const uint32_t warp = thread_index() / 32, warps = gridDim.x * kTeamWarps;
+  const uint32_t warp = thread_index() / 32, warps = gridDim.x * kCooperativeWarps;
   int32_t* const works = sorter.spare();
   for (uint32_t band = warp; band < bands; band += warps) {
     const int work = work_of(sorter.keys + band * kBand, args.key_bits);
     if (lane_index() == 0) works[band] = work;
   }
-  await_team();
+  sync_grid();
   for (uint32_t band = warp; band <= bands; band += warps) {
     uint32_t place = band;
     if (band < bands) {
@@ -62,7 +62,7 @@ __device__ void write_bands(const TileOrder& args, uint32_t slots, const Sorter&
       for (uint32_t other = first + lane_index(); other < end; other += 32) {
         earlier += works[other] < works[band] + (other < band);
       }
-      place = first + __reduce_add_sync(kAllLanes, earlier);
+      place = first + sum_over_warp(earlier);
     }
     uint32_t sources[kBand / 32];
     const uint32_t from = band * kBand + lane_index(), to = place * kBand + lane_index();
@@ -76,7 +76,7 @@ __device__ void write_bands(const TileOrder& args, uint32_t slots, const Sorter&
 }
 
 // In Gray order, consecutive masks differ by one offset. In plain order a carry changes many.
-__global__ void __launch_bounds__(kTeamThreads)
+__global__ void __launch_bounds__(kCooperativeThreads)
     sort_by_masks(const __grid_constant__ TileOrder args, Plain plain, Sorter sorter) {
   sorter.for_each([&](uint32_t slot) {
     uint32_t key = slot >> args.chunk_bits, parity = 0, word = 0, mask = plain.mask(0, slot);
@@ -105,7 +105,7 @@ __global__ void fill_tiles(const __grid_constant__ TileOrder args, Plain plain, 
   for (int word = 0; word * 32 < plain.offsets; ++word) {
     uint32_t mask[2];
     for (int i = 0; i < 2; ++i) mask[i] = source[i] >= 0 ? plain.mask(word, source[i]) : 0;
-    const uint32_t used = __reduce_or_sync(kAllLanes, mask[0] | mask[1]);
+    const uint32_t used = or_over_warp(mask[0] | mask[1]);
     if (threadIdx.x == 0) args.used[int64_t{word} * gridDim.x + blockIdx.x] = used;
 
     int32_t neighbor[32 / kTileWarps][2];
@@ -130,7 +130,7 @@ __global__ void fill_tiles(const __grid_constant__ TileOrder args, Plain plain, 
 }
 
 // A warp takes kTablePadding slots under one offset at a time. Such pieces follow each other as the lists do.
-__global__ void __launch_bounds__(kTeamThreads)
+__global__ void __launch_bounds__(kCooperativeThreads)
     write_pairs(const __grid_constant__ PairLists args, Plain plain, int64_t* totals) {
   constexpr int kRounds = kTablePadding / 32;
   const uint32_t per_offset = plain.pitch / kTablePadding;
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kTeamThreads)
       for (const uint32_t mask : {four.x, four.y, four.z, four.w}) count += mask >> offset % 32 & 1;
     }
   }
-  int64_t next = sum_before_warp(__reduce_add_sync(kAllLanes, count), totals);
+  int64_t next = sum_before_warp(sum_over_warp(count), totals);
 
   for (uint32_t piece = own.begin; piece < own.end; ++piece) {
     const uint32_t offset = piece / per_offset, slot = piece % per_offset * kTablePadding + lane_index();
@@ -172,7 +172,8 @@ __global__ void __launch_bounds__(kTeamThreads)
       next += __popc(lanes);
     }
   }
-  if (thread_index() == gridDim.x * kTeamThreads - 1) args.starts[plain.offsets] = min(next, args.capacity);
+  if (thread_index() == gridDim.x * kCooperativeThreads - 1)
+    args.starts[plain.offsets] = min(next, args.capacity);
 }
 
 void cut_into_tiles(const Plain& plain, const TileOrder& tiling, int32_t* neighbors, const Launch& launch) {
@@ -184,7 +185,8 @@ void cut_into_tiles(const Plain& plain, const TileOrder& tiling, int32_t* neighb
 
 void list_pairs(Plain plain, const PairLists& pairs, const Launch& launch) {
   plain.offsets = pairs.offsets;
-  const Grid grid = team_for(plain.pitch / kTablePadding * plain.offsets, kTeamWarps, launch);
+  const Grid grid =
+      cooperative_grid_for(plain.pitch / kTablePadding * plain.offsets, kCooperativeWarps, launch);
   start(write_pairs, grid, launch, pairs, plain, launch.scratch<int64_t>(grid.blocks.x));
 }
 
