@@ -21,6 +21,10 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+sys.path.insert(0, str(Path(__file__).resolve().parent / "build_support"))
+import toolkit
+from toolkit import setting, tell
+
 CSRC = Path(__file__).resolve().parent / "csrc"
 CXX = shlex.split(os.environ.get("CXX") or "c++")
 CXXFLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))
@@ -44,32 +48,12 @@ rule link
 """
 
 
-def tell(message: str) -> None:
-    print(f"sparsepool: {message}", file=sys.stderr)
-
-
-def setting(name: str, *choices: str) -> str:
-    """An environment variable: one of `choices`, or empty."""
-    value = os.environ.get(name, "")
-    if value and value not in choices:
-        sys.exit(f"sparsepool: {name} is {value!r}; expected one of {', '.join(choices)}.")
-    return value
-
-
 def do_without(lack: str, outcome: str) -> list:
     """Build no modules and say why, unless the CUDA kernels were demanded."""
     if setting("SPARSEPOOL_CUDA", "0", "1") == "1":
         sys.exit(f"sparsepool: SPARSEPOOL_CUDA=1, but {lack}.")
     tell(f"{lack}, so {outcome}.")
     return []
-
-
-def output_of(*command: str) -> str:
-    """What a command prints, or nothing if it is missing or fails."""
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    except (OSError, subprocess.CalledProcessError):
-        return ""
 
 
 def compiles(source: str, *flags: str) -> bool:
@@ -81,40 +65,6 @@ def compiles(source: str, *flags: str) -> bool:
             return subprocess.run(command, capture_output=True).returncode == 0
         except OSError:
             return False
-
-
-def find_nvcc() -> str | None:
-    home = os.environ.get("CUDA_HOME")
-    places = [*([f"{home}/bin/nvcc"] if home else []), "nvcc", "/usr/local/cuda/bin/nvcc"]
-    return next(filter(None, map(shutil.which, places)), None)
-
-
-def gpu_architectures(nvcc: str) -> dict[int, bool]:
-    """The compute capabilities to build, such as 86, and whether each also gets PTX."""
-    known = {int(number) for number in re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))}
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
-    text = listed or output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-    wanted = {}
-    for entry in re.findall(r"[^;,\s]+", text):
-        if match := re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry):
-            wanted[int(match[1] + match[2])] = bool(match[3])
-        elif listed:
-            sys.exit(f"sparsepool: TORCH_CUDA_ARCH_LIST has {entry!r}; expected the form '8.6;9.0+PTX'.")
-    wanted = {number: ptx for number, ptx in wanted.items() if number >= 80}
-    if listed or (wanted and wanted.keys() <= known):
-        return wanted
-    # The card is not known yet, or is newer than nvcc: one build a generation, and PTX for the rest.
-    return {number: number == 80 for number in (80, 90, 100, 120) if number in known}
-
-
-def gencode(architectures: dict[int, bool]) -> list[str]:
-    flags = []
-    for number, ptx in sorted(architectures.items()):
-        name = "90a" if number == 90 else number  # wgmma exists in sm_90a alone.
-        flags.append(f"-gencode=arch=compute_{name},code=sm_{name}")
-        if ptx:
-            flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
-    return flags
 
 
 class Module(Extension):
@@ -148,21 +98,31 @@ def cuda_modules() -> list[Module]:
     outcome = "this build is for the CPU only"
     if setting("SPARSEPOOL_CUDA", "0", "1") == "0":
         return do_without("SPARSEPOOL_CUDA is 0", outcome)
-    if not (nvcc := find_nvcc()):
-        return do_without("nvcc is neither on PATH nor in CUDA_HOME/bin", outcome)
-    if not (architectures := gpu_architectures(nvcc)):
-        return do_without("there is no target of sm_80 or later", outcome)
-    command = [nvcc, *COMMON, "--expt-relaxed-constexpr", f"-Xcompiler={','.join(HOST)}"]
-    command += [f"-DSPARSEPOOL_WGMMA={int(90 in architectures)}", "-Xfatbin=-compress-all"]
+    nvcc, passed_over = toolkit.find_nvcc()
+    for objection in passed_over:
+        tell(f"{objection}.")
+    if not nvcc:
+        lack = "no nvcc that will do is on PATH or in CUDA_HOME/bin"
+        if not toolkit.wheels_suit_driver():
+            lack += f", and NVIDIA's compiler wheels need a driver for CUDA {toolkit.WHEELS_MAJOR}"
+        return do_without(lack, outcome)
+    if not (architectures := toolkit.architectures(nvcc)):
+        return do_without(f"there is no target of sm_{toolkit.OLDEST_CARD} or later", outcome)
+    wgmma, gencode = 90 in architectures and toolkit.has_wgmma(nvcc), toolkit.gencode(nvcc, architectures)
+    command = [nvcc.path, *COMMON, "--expt-relaxed-constexpr", f"-Xcompiler={','.join(HOST)}"]
+    command += [f"-DSPARSEPOOL_WGMMA={int(wgmma)}", "-Xfatbin=-compress-all"]
     commands = {}
     for source in sorted(CSRC.glob("cuda/**/*.cu")):
         if not source.stem.endswith("wgmma"):
-            commands[source] = command + gencode(architectures)
-        elif 90 in architectures:
-            commands[source] = command + gencode({90: False})
-    built = " ".join(f"sm_{number}{'+PTX' * ptx}" for number, ptx in sorted(architectures.items()))
-    # nvcc links too: it alone knows where its static runtime lies.
-    link = [nvcc, "-shared", "-cudart=static", *gencode(architectures)]
+            commands[source] = command + gencode
+        elif wgmma:
+            commands[source] = command + toolkit.gencode(nvcc, {90: False})
+    built = " ".join(
+        f"sm_{number}{'a' * (wgmma and number == 90)}{'+PTX' * ptx}" for number, ptx in architectures.items()
+    )
+    tell(f"the CUDA kernels are for {built}, by {nvcc}.")
+    # nvcc links too, since it knows where a toolkit's static runtime lies. The wheels keep it in lib.
+    link = [nvcc.path, "-shared", "-cudart=static", f"-L{Path(nvcc.path).parents[1] / 'lib'}", *gencode]
     return [Module("cuda", commands, link, f'-DSPARSEPOOL_GPUS="{built}"')]
 
 
