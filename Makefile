@@ -2,24 +2,30 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-GPUS := 8.0 8.6 8.9 9.0 10.0 12.0
+PIP := $(BIN)/pip install -c requirements/lock.txt
+GPUS := 7.5 8.0+PTX 9.0 10.0 12.0
+JOBS := auto
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1
 GPU_TOOLS := memcheck initcheck racecheck
 NOT_OF_KERNELS := data segment test_demos.py test_docs.py test_install.py
+
+# NVIDIA's compiler wheels, if the CUDA kernels are wanted and no toolkit will do.
+ADD_NVCC := $(BIN)/python build_support/toolkit.py | xargs -r $(PIP)
 
 # The CUDA kernels take minutes to build, and are no use without a driver.
 ifeq ($(shell command -v nvidia-smi),)
 export SPARSEPOOL_CUDA ?= 0
 endif
 
-.PHONY: demo test lint cuda sanitize sanitize-gpu $(GPU_TOOLS) benchmark kernels clean
+.PHONY: demo test lint cuda wheel sanitize sanitize-gpu $(GPU_TOOLS) benchmark kernels clean
 .NOTPARALLEL:
 
 demo: kernels
 	$(BIN)/sparsepool demo
 
+# Idle OpenMP threads must sleep, or they would spin on the other workers' cores.
 test: kernels
-	$(BIN)/pytest $(TESTS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(JOBS) --maxprocesses 4 --dist loadfile $(TESTS)
 
 lint: .venv/linters
 	$(BIN)/ruff check
@@ -27,10 +33,18 @@ lint: .venv/linters
 	$(BIN)/mypy sparsepool
 	find csrc -type f | xargs $(BIN)/clang-format --dry-run -Werror
 
-# Needs nvcc but no GPU. The import finds kernels that are declared and never defined.
+# Needs no GPU. The import finds kernels that are declared and never defined.
+cuda wheel: export SPARSEPOOL_CUDA = 1
 cuda: .venv/installed
-	SPARSEPOOL_CUDA=1 TORCH_CUDA_ARCH_LIST="$(GPUS)" $(BIN)/python setup.py -q build --build-lib build/cuda
+	$(ADD_NVCC)
+	TORCH_CUDA_ARCH_LIST="$(GPUS)" $(BIN)/python setup.py -q build --build-lib build/cuda
 	PYTHONPATH=build/cuda/sparsepool/kernels $(BIN)/python -c "import _cuda; print('Built for', _cuda.gpus)"
+
+# Torch brings libgomp, and a second copy would run a second pool of threads.
+wheel: .venv/packagers
+	rm -rf build/wheel
+	TORCH_CUDA_ARCH_LIST="$(GPUS)" $(BIN)/python -m build --wheel --outdir build/wheel
+	PATH="$(BIN):$$PATH" auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
 
 # Python itself is not instrumented, so the runtime is preloaded, with the C++ library whose exceptions it
 # intercepts. A report ends the process, and would be lost if pytest held the file descriptors.
@@ -64,6 +78,7 @@ benchmark: kernels
 	for script in unet layers scaling depthwise report; do $(BIN)/python benchmarks/$$script.py || exit; done
 
 kernels: .venv/installed
+	$(ADD_NVCC)
 	$(BIN)/python setup.py -q build_ext --inplace
 
 clean:
@@ -71,12 +86,16 @@ clean:
 
 # An isolated build would find pybind11 in another place than `kernels` does, and compile the bindings twice.
 # pip shows no progress, so the long CUDA build is left to `kernels`.
-.venv/installed: pyproject.toml requirements/build.txt
+.venv/installed: pyproject.toml requirements/build.txt requirements/lock.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -r requirements/build.txt
-	SPARSEPOOL_CUDA=0 $(BIN)/pip install --no-build-isolation -e ".[test]"
+	$(PIP) -r requirements/build.txt
+	SPARSEPOOL_CUDA=0 $(PIP) --no-build-isolation -e ".[test]"
 	touch $@
 
 .venv/linters: .venv/installed requirements/lint.txt
-	$(BIN)/pip install -r requirements/lint.txt
+	$(PIP) -r requirements/lint.txt
+	touch $@
+
+.venv/packagers: .venv/installed requirements/wheel.txt
+	$(PIP) -r requirements/wheel.txt
 	touch $@

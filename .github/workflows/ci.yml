@@ -18,12 +18,11 @@ env:
   PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
 
 jobs:
+  # The runners have no CUDA toolkit, so the jobs compile with NVIDIA's wheels.
   check:
     runs-on: ubuntu-24.04
-    container: nvidia/cuda:13.0.0-devel-ubuntu22.04
-    timeout-minutes: 60
+    timeout-minutes: 30
     steps:
-      - run: apt-get update && apt-get install -y git
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
@@ -39,7 +38,6 @@ jobs:
 
   wheel:
     runs-on: ubuntu-24.04
-    container: nvidia/cuda:13.0.0-devel-ubuntu22.04
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -53,13 +51,19 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - name: Build the sdist, and the wheel from it
-        run: pip install build && SPARSEPOOL_CUDA=1 python -m build
+      - name: Build the sdist, and from it a manylinux wheel for every card
+        run: |
+          pip install build
+          SPARSEPOOL_CUDA=0 python -m build --sdist
+          pipx run cibuildwheel --only "cp${PYTHON/./}-manylinux_x86_64" --config-file .github/cibuildwheel.toml \
+            --output-dir dist dist/*.tar.gz
+        env:
+          PYTHON: ${{ matrix.python }}
       - name: Test the wheel, with the sources out of its way
         run: |
           pip install "torch${{ matrix.torch }}" "$(echo dist/*.whl)[test]"
           rm -r sparsepool
-          pytest --ignore tests/test_install.py
+          OMP_WAIT_POLICY=passive pytest -n auto --dist loadfile --ignore tests/test_install.py
       - uses: actions/upload-artifact@v4
         with:
           name: dist-${{ matrix.python }}
