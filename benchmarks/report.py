@@ -67,6 +67,19 @@ def memory() -> str:
     return table(["Workload", "Peak in training", "Peak in inference", "First training step"], rows)
 
 
+def cards() -> str:
+    results = {(row["plan"], row["precision"]): row for row in load("cards-cuda")["rows"]}
+    peer, rows = results.pop(("spconv", "float16")), []
+    for plan in dict.fromkeys(plan for plan, _ in results):
+        wider = [
+            " / ".join(f"{results[plan, name][mode]:.1f}" for mode in MODES) for name in ("tf32", "float32")
+        ]
+        in_float16 = [against(results[plan, "float16"][mode], peer[mode]) for mode in MODES]
+        rows.append([plan, *in_float16, *(f"{times} ms" for times in wider)])
+    head = ["Kernels of", *MODES.values(), "TF32, train / infer", "Float32, train / infer"]
+    return f"{machine('cards-cuda')}\n\n{table(head, rows)}"
+
+
 def layers() -> str:
     cases, rows = load("layers-cuda")["rows"], []
     for kernel in dict.fromkeys(case["kernel"] for case in cases):
@@ -148,6 +161,7 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "stand-in": lambda: comparison(
         ("", "stand-in", {}, {}), (", 2% repeated", "stand-in", {"repeated_rows": 0.02}, {})
     ),
+    "cards": cards,
     "memory": memory,
     "layers": layers,
     "scaling": scaling,

@@ -190,7 +190,7 @@ def check(say: Callable[[str], None]) -> bool:
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     all_passed = True
     for device in [torch.device("cpu"), *(torch.device("cuda", index) for index in gpus)]:
-        if not backends.serves_device(torch.empty(0, device=device)):
+        if not backends.serves(torch.empty(0, device=device)):
             say(f"{device}: not checked, since it has no kernels and takes the portable path")
             continue
         precisions = [name for name in TOLERANCE if name != "tf32" or device.type == "cuda"]

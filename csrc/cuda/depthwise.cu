@@ -74,20 +74,20 @@ __device__ int list_piece(const Table& table, int offset, int64_t first, int2* p
   return total;
 }
 
-// A block sums one part under one offset, for `packs` packs of channels. Its threads form teams of `packs`,
+// A block sums one part under one offset, for `packs` packs of channels. Its threads form groups of `packs`,
 // which take turns at the pairs. A part's offsets run side by side, so its rows leave memory only once.
 template <typename T, int N>
 __global__ void __launch_bounds__(kThreads, 4) sum_part(const PartialSums args, int packs) {
   constexpr int kInFlight = 4;
   __shared__ int2 pairs[kDepthwisePiece];
-  __shared__ Pack<float, N> team_sums[kThreads];
+  __shared__ Pack<float, N> group_sums[kThreads];
   const Table& table = args.table;
   const int spans = ceil_div(args.channels / N, packs);
   const int result = blockIdx.x / spans;  // the row of `partials`
   const int offset = result % table.offsets, first_channel = blockIdx.x % spans * packs * N;
-  const int teams = kThreads / packs, team = threadIdx.x / packs;
+  const int groups = kThreads / packs, group = threadIdx.x / packs;
   const int channel = first_channel + threadIdx.x % packs * N;
-  const bool works = team < teams && channel < args.channels;
+  const bool works = group < groups && channel < args.channels;
   const Column<T, N> features(args.features, args.channels, channel), grad(args.grad, args.channels, channel);
 
   float sums[N] = {};
@@ -95,29 +95,29 @@ __global__ void __launch_bounds__(kThreads, 4) sum_part(const PartialSums args, 
   for (int64_t first = int64_t{result / table.offsets} * kDepthwisePiece; first < table.slots;
        first += step) {
     const int count = list_piece(table, offset, first, pairs);
-    for (int next = team; works && next < count; next += kInFlight * teams) {
+    for (int next = group; works && next < count; next += kInFlight * groups) {
       Bits<T, N> inputs[kInFlight], grads[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const int2 pair = pairs[min(next + i * teams, count - 1)];
+        const int2 pair = pairs[min(next + i * groups, count - 1)];
         inputs[i] = features[pair.x];
         grads[i] = grad[pair.y];
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         for (int c = 0; c < N; ++c) {
-          sums[c] = next + i * teams < count ? fmaf(inputs[i][c], grads[i][c], sums[c]) : sums[c];
+          sums[c] = next + i * groups < count ? fmaf(inputs[i][c], grads[i][c], sums[c]) : sums[c];
         }
       }
     }
   }
 
-  team_sums[threadIdx.x] = Pack<float, N>::of(sums);
+  group_sums[threadIdx.x] = Pack<float, N>::of(sums);
   __syncthreads();
   if (threadIdx.x >= packs * N || first_channel + threadIdx.x >= args.channels) return;
   float total = 0;
-  for (int other = 0; other < teams; ++other)
-    total += team_sums[other * packs + threadIdx.x / N][threadIdx.x % N];
+  for (int other = 0; other < groups; ++other)
+    total += group_sums[other * packs + threadIdx.x / N][threadIdx.x % N];
   args.partials[int64_t{result} * args.channels + first_channel + threadIdx.x] = total;
 }
 

@@ -76,13 +76,16 @@ def cpu_backend(widest: str) -> str | None:
 
 
 def _has_tensor_cores(index: int) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(index) >= (8, 0)
+    return torch.version.hip is None and torch.cuda.get_device_capability(index) >= (7, 5)
 
 
 def _build_problem(index: int) -> str:
     """Why this build cannot serve a GPU that deserves kernels, and what to do. Empty if it can."""
     if not _is_built("cuda"):
-        return f"it was built without CUDA. Put nvcc on PATH and {_REINSTALL}."
+        return (
+            "it was built without CUDA. With a driver for CUDA 13, or an nvcc on PATH that the driver runs, "
+            f"{_REINSTALL}."
+        )
     if problem := _load("cuda").device_problem(index):
         major, minor = torch.cuda.get_device_capability(index)
         return (
@@ -143,10 +146,10 @@ def capture_id(gpu: int) -> Any:
 
 def _gpu_path(index: int) -> str:
     if not _has_tensor_cores(index):
-        return "portable: the kernels need an NVIDIA card of sm_80 or later"
+        return "portable: the kernels need an NVIDIA card of sm_75 or later"
     if problem := _build_problem(index):
         return f"portable: {problem}"
-    hopper = torch.cuda.get_device_capability(index) == (9, 0) and "sm_90" in _load("cuda").gpus
+    hopper = torch.cuda.get_device_capability(index) == (9, 0) and "sm_90a" in _load("cuda").gpus
     return f"CUDA kernels, {'wgmma' if hopper and switches.wgmma else 'mma.sync'}"
 
 
@@ -165,6 +168,6 @@ def describe() -> dict[str, str]:
         "CPU kernels": ", ".join(filter(_is_built, INSTRUCTION_SETS)) or "none",
         "CUDA kernels": _load("cuda").gpus
         if _is_built("cuda")
-        else "none: CPU only, for want of nvcc or by SPARSEPOOL_CUDA=0",
+        else "none: CPU only, for want of a card or an nvcc, or by SPARSEPOOL_CUDA=0",
         **paths,
     }

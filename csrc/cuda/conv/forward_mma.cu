@@ -90,17 +90,18 @@ __device__ __forceinline__ void multiply(uint32_t stage, int slab_bytes, LaneOff
 }
 
 template <typename M, typename L>
-__device__ void consume(const ConvArgs& args, const Tiling& tiling, const ForwardPlan& plan, Ring ring,
-                        Control<L::N>& control) {
+__device__ void consume(const ConvArgs& args, const TileScheduler& scheduler, const ForwardPlan& plan,
+                        Ring ring, Control<L::N>& control) {
   using T = typename M::T;
   const int warp = __shfl_sync(kAllLanes, warp_index() - kWarpgroup / 32, 0), first_row = warp * kWarpSlots;
-  const int first_channel = tiling.column() * L::N, slab_bytes = plan.stage_bytes / L::kSlabs;
+  const int first_channel = scheduler.column() * L::N, slab_bytes = plan.stage_bytes / L::kSlabs;
   const LaneOffsets own = LaneOffsets::of<M, L>(first_row);
-  prepare_epilogue(args, tiling, control.affine);
+  prepare_epilogue(args, scheduler, control.affine);
 
-  for (int tile = tiling.first_tile(); tile >= 0; tile = tiling.tile_after(tile)) {
+  for (int tile = scheduler.first_tile(); tile >= 0; tile = scheduler.tile_after(tile)) {
     // A lane holds the output row of one of the warp's rows.
-    const int output = output_row(args.table, tiling.first_slot(tile) + first_row + L::slot_of(lane_index()));
+    const int output =
+        output_row(args.table, scheduler.first_slot(tile) + first_row + L::slot_of(lane_index()));
     const auto rows_of = [&](int piece, int (&rows)[2]) {
       for (int i = 0; i < 2; ++i)
         rows[i] = __shfl_sync(kAllLanes, output, piece * kPieceSlots + 8 * i + lane_index() / 4);
@@ -148,7 +149,7 @@ constexpr Residency kResidency = residency(Engine::of<M>(false), N);
 template <typename M, int N, int kKBytes>
 __global__ void __launch_bounds__(kWarpgroup + kResidency<M, N>.groups * kGroupThreads,
                                   kResidency<M, N>.blocks)
-    convolve(const __grid_constant__ ConvArgs args, const __grid_constant__ Tiling tiling,
+    convolve(const __grid_constant__ ConvArgs args, const __grid_constant__ TileScheduler scheduler,
              const __grid_constant__ ForwardPlan plan) {
   if constexpr (M::kCompiled && (kCopiesAreAsynchronous || kKBytes == 64)) {
     using L = StageLayout<M, N, kKBytes>;
@@ -157,9 +158,9 @@ __global__ void __launch_bounds__(kWarpgroup + kResidency<M, N>.groups * kGroupT
     const Ring ring(stages, plan.stages, plan.stage_bytes, control.barriers, true);
     await_predecessor();
     if (warpgroup_index() == 0) {
-      produce<L, true>(args, tiling, plan, ring, control, args.pitch * sizeof(typename M::T));
+      produce<L, true>(args, scheduler, plan, ring, control, args.pitch * sizeof(typename M::T));
     } else {
-      consume<M, L>(args, tiling, plan, ring, control);
+      consume<M, L>(args, scheduler, plan, ring, control);
     }
   }
 }

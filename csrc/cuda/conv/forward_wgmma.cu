@@ -66,21 +66,21 @@ __device__ __forceinline__ void multiply_tf32(uint32_t stage, int first_row, Sum
 }
 
 template <typename M, typename L>
-__device__ void consume(const ConvArgs& args, const Tiling& tiling, const ForwardPlan& plan, Ring ring,
-                        Affine<L::N>& affine, int group) {
+__device__ void consume(const ConvArgs& args, const TileScheduler& scheduler, const ForwardPlan& plan,
+                        Ring ring, Affine<L::N>& affine, int group) {
   using T = typename M::T;
-  const int row = warp_index() % 4 * 16 + lane_index() / 4, first_channel = tiling.column() * L::N;
-  Schedule schedule(args.table, tiling);
-  prepare_epilogue(args, tiling, affine);
+  const int row = warp_index() % 4 * 16 + lane_index() / 4, first_channel = scheduler.column() * L::N;
+  OffsetIterator offsets(args.table, scheduler);
+  prepare_epilogue(args, scheduler, affine);
 
-  TileOffset step = schedule.next();
-  for (int tile = tiling.first_tile(); tile >= 0; tile = tiling.tile_after(tile)) {
-    const uint32_t slot = tiling.first_slot(tile) + group * kTileSlots;
+  TileOffset step = offsets.next();
+  for (int tile = scheduler.first_tile(); tile >= 0; tile = scheduler.tile_after(tile)) {
+    const uint32_t slot = scheduler.first_slot(tile) + group * kTileSlots;
     const int rows[2] = {output_row(args.table, slot + L::slot_of(row)),
                          output_row(args.table, slot + L::slot_of(row + 8))};
     Sums<L::N> sums{};
     sums.template prefetch_residual<T>(args, rows, first_channel);
-    for (; step.tile == tile; step = schedule.next()) {
+    for (; step.tile == tile; step = offsets.next()) {
 #pragma unroll 1
       for (int done = 0; done < args.pitch; done += L::kKBytes / int{sizeof(T)}) {
         ring.await_full();
@@ -104,7 +104,7 @@ constexpr Residency kResidency = residency(Engine::of<M>(true), N);
 
 template <typename M, int N, int kKBytes>
 __global__ void __launch_bounds__((1 + kResidency<M, N>.groups) * kWarpgroup, kResidency<M, N>.blocks)
-    convolve(const __grid_constant__ ConvArgs args, const __grid_constant__ Tiling tiling,
+    convolve(const __grid_constant__ ConvArgs args, const __grid_constant__ TileScheduler scheduler,
              const __grid_constant__ ForwardPlan plan) {
   using L = StageLayout<M, N, kKBytes>;
   extern __shared__ __align__(1024) char stages[];
@@ -113,9 +113,9 @@ __global__ void __launch_bounds__((1 + kResidency<M, N>.groups) * kWarpgroup, kR
   await_predecessor();
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
-    produce<L, false>(args, tiling, plan, ring, control, args.pitch * sizeof(typename M::T));
+    produce<L, false>(args, scheduler, plan, ring, control, args.pitch * sizeof(typename M::T));
   } else {
-    consume<M, L>(args, tiling, plan, ring, control.affine, warpgroup - 1);
+    consume<M, L>(args, scheduler, plan, ring, control.affine, warpgroup - 1);
   }
 }
 

@@ -48,8 +48,8 @@ struct Control {
 // With kHeaders, the rows of a piece without neighbours stay unwritten. Else they are zeros, if its group has
 // any.
 template <typename L, bool kHeaders>
-__device__ void produce(const ConvArgs& args, const Tiling& tiling, const ForwardPlan& plan, Ring ring,
-                        Control<L::N>& control, int pitch_bytes) {
+__device__ void produce(const ConvArgs& args, const TileScheduler& scheduler, const ForwardPlan& plan,
+                        Ring ring, Control<L::N>& control, int pitch_bytes) {
   static_assert(sizeof control == control_bytes(L::N));
   struct alignas(4 * L::kPasses) Rows {
     int of[L::kPasses];
@@ -58,19 +58,20 @@ __device__ void produce(const ConvArgs& args, const Tiling& tiling, const Forwar
   const Table& table = args.table;
   const int chunk = threadIdx.x % L::kChunks, weight_row = threadIdx.x / L::kChunks;
   const int row = warp_index() * kPieceSlots + lane_index() / L::kChunks, slot = weight_row * L::kPasses;
-  const int first_channel = tiling.column() * L::N + channel_of_column(weight_row);
+  const int first_channel = scheduler.column() * L::N + channel_of_column(weight_row);
   const char* weights = static_cast<const char*>(args.weight.data) +
                         int64_t{first_channel} * table.offsets * L::kParts * pitch_bytes;
 
-  Schedule schedule(table, tiling);
+  OffsetIterator offsets(table, scheduler);
   // The neighbours pass through shared memory, where several steps' can be under way. A warp copies its own.
   const auto look_ahead = [&](int place) {
-    const TileOffset step = schedule.next();
+    const TileOffset step = offsets.next();
     const int group = lane_index() / 4, four = warp_index() * kPieceSlots + threadIdx.x % 4 * 4;
     if (table.neighbors && step.groups >> group & 1) {
-      copy_or_zero(shared_address(&control.neighbors[place][group][four]),
-                   neighbors_at(table, step.offset, tiling.first_slot(step.tile) + group * kTileSlots + four),
-                   true);
+      copy_or_zero(
+          shared_address(&control.neighbors[place][group][four]),
+          neighbors_at(table, step.offset, scheduler.first_slot(step.tile) + group * kTileSlots + four),
+          true);
     }
     commit_copies();
     return step;
@@ -98,7 +99,7 @@ __device__ void produce(const ConvArgs& args, const Tiling& tiling, const Forwar
       for (int i = 0; i < kMaxGroups * L::kPasses; ++i) {
         const int group = i / L::kPasses, pass = i % L::kPasses;
         rows[group].of[pass] =
-            own_row(table, tiling.first_slot(step.tile) + group * kTileSlots + slot + pass);
+            own_row(table, scheduler.first_slot(step.tile) + group * kTileSlots + slot + pass);
       }
     }
     uint32_t groups = step.groups;
@@ -166,8 +167,8 @@ __device__ void produce(const ConvArgs& args, const Tiling& tiling, const Forwar
 
 // For all of a block's consumers, before their first tile.
 template <int N>
-__device__ void prepare_epilogue(const ConvArgs& args, const Tiling& tiling, Affine<N>& affine) {
-  affine.fill(args, tiling.column() * N, threadIdx.x - kWarpgroup, blockDim.x - kWarpgroup);
+__device__ void prepare_epilogue(const ConvArgs& args, const TileScheduler& scheduler, Affine<N>& affine) {
+  affine.fill(args, scheduler.column() * N, threadIdx.x - kWarpgroup, blockDim.x - kWarpgroup);
   asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x - kWarpgroup) : "memory");
 }
 
@@ -175,10 +176,10 @@ __device__ void prepare_epilogue(const ConvArgs& args, const Tiling& tiling, Aff
 template <typename Kernel>
 void start_forward(Kernel kernel, int group_threads, const ConvArgs& args, const ForwardPlan& plan,
                    const Launch& launch) {
-  const Tiling tiling = Tiling::of(args, plan.groups, plan.n, plan.most_blocks);
-  const Grid grid{dim3(tiling.blocks()), dim3(kWarpgroup + plan.groups * group_threads),
+  const TileScheduler scheduler = TileScheduler::of(args, plan.groups, plan.n, plan.most_blocks);
+  const Grid grid{dim3(scheduler.blocks()), dim3(kWarpgroup + plan.groups * group_threads),
                   plan.stages * plan.stage_bytes + control_bytes(plan.n), true};
-  start(kernel, grid, launch, args, tiling, plan);
+  start(kernel, grid, launch, args, scheduler, plan);
 }
 
 }  // namespace sparsepool

@@ -8,13 +8,13 @@
 namespace sparsepool {
 
 // A tile is `groups` times 64 slots. Its output channels are cut into columns, each for another block.
-struct Tiling {
+struct TileScheduler {
   int groups;
   int tiles;
   int columns;
   int blocks_per_column;
 
-  static Tiling of(const ConvArgs& args, int groups, int column_width, int most_blocks) {
+  static TileScheduler of(const ConvArgs& args, int groups, int column_width, int most_blocks) {
     const int tiles = ceil_div(args.table.slots, groups * kTileSlots),
               columns = ceil_div(args.out_channels, column_width);
     return {groups, tiles, columns, std::clamp(most_blocks / columns, 1, tiles)};
@@ -41,10 +41,10 @@ struct TileOffset {
 };
 
 // Walks a block's steps. Whole warps call it: lane g keeps the masks of group g, and reads one word ahead.
-class Schedule {
+class OffsetIterator {
  public:
-  __device__ Schedule(const Table& table, const Tiling& tiling)
-      : table_(table), tiling_(tiling), next_tile_(tiling.first_tile()) {
+  __device__ OffsetIterator(const Table& table, const TileScheduler& scheduler)
+      : table_(table), scheduler_(scheduler), next_tile_(scheduler.first_tile()) {
     fetch();
   }
 
@@ -52,7 +52,7 @@ class Schedule {
     while (!left_) {
       if (next_tile_ < 0) return {-1, 0, 0};
       tile_ = next_tile_, first_offset_ = next_offset_, mask_ = next_mask_;
-      if ((next_offset_ += 32) >= table_.offsets) next_offset_ = 0, next_tile_ = tiling_.tile_after(tile_);
+      if ((next_offset_ += 32) >= table_.offsets) next_offset_ = 0, next_tile_ = scheduler_.tile_after(tile_);
       fetch();
       left_ = or_over_warp(mask_);
     }
@@ -63,9 +63,9 @@ class Schedule {
 
  private:
   __device__ void fetch() {
-    const uint32_t lane = threadIdx.x % 32, group = next_tile_ * tiling_.groups + lane;
+    const uint32_t lane = threadIdx.x % 32, group = next_tile_ * scheduler_.groups + lane;
     const bool exists =
-        next_tile_ >= 0 && lane < tiling_.groups && group * kTileSlots < uint32_t(table_.slots);
+        next_tile_ >= 0 && lane < scheduler_.groups && group * kTileSlots < uint32_t(table_.slots);
     const uint32_t* word =
         table_.used + uint64_t{uint32_t(next_offset_) / 32} * (uint32_t(table_.pitch) / kTileSlots);
     const uint32_t all = ~0u >> max(next_offset_ + 32 - table_.offsets, 0);
@@ -73,7 +73,7 @@ class Schedule {
   }
 
   const Table& table_;
-  const Tiling& tiling_;
+  const TileScheduler& scheduler_;
   int tile_ = 0, first_offset_ = 0, next_tile_, next_offset_ = 0;
   uint32_t mask_ = 0, next_mask_, left_ = 0;
 };
