@@ -40,6 +40,7 @@ LEVELS = [
     "pytree functional",
     "nn voxels",
     "models data compat",
+    "selfcheck",
     "segment",
 ]
 

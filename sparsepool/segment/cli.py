@@ -1,5 +1,6 @@
 """The `sparsepool` command: it calls this package's functions, and reports a mistake in one line."""
 
+import functools
 import json
 import os
 import platform
@@ -14,6 +15,7 @@ import torch
 
 import sparsepool
 from sparsepool.kernels.backends import describe
+from sparsepool.selfcheck import check
 
 from . import signals
 from .commands import evaluate, train
@@ -71,7 +73,9 @@ def _run(command: str, options: dict[str, Any]) -> str:
         return f"The labels are in {os.path.commonpath(predict(**options))}"
     if command == "export":
         return f"The model is in {export(**options)}"
-    return demo(**options) if command == "demo" else _info()
+    if command == "demo":
+        return demo(**options)
+    return _info_and_check() if options["check"] else _info()
 
 
 def _info() -> str:
@@ -82,6 +86,14 @@ def _info() -> str:
         "NumPy": np.__version__,
     }
     return "\n".join(f"{name}: {value}" for name, value in (versions | describe()).items())
+
+
+def _info_and_check() -> str:
+    say = functools.partial(print, flush=True)
+    say(_info())
+    if not check(say):
+        raise ValueError("some kernels failed. Please report this output; SPARSEPOOL_PORTABLE=1 avoids them.")
+    return "No fault was found."
 
 
 def _terminate(*_: Any) -> NoReturn:

@@ -43,6 +43,12 @@ def make_parser() -> argparse.ArgumentParser:
             add("--config", type=Path, metavar="FILE.toml", help="options that the command line leaves out")
         if name == "evaluate":
             add("--json", action="store_true", help="print JSON instead of a table")
+        if name == "info":
+            add(
+                "--check",
+                action="store_true",
+                help="compare each kernel with plain torch, and time the U-Net",
+            )
         for group in OPTIONS.get(name, ()):
             section = command.add_argument_group(str(group.__doc__).rstrip("."))
             for declared in fields(group):
