@@ -14,6 +14,7 @@ import pytest
 import sparsepool as sp
 
 ROOT = Path(__file__).parents[1]
+SOURCES = ("sparsepool", "csrc", "tests")
 BLOCK = re.compile(r"^ *```python\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 
 
@@ -31,7 +32,7 @@ def script_of(text):
     return script
 
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 
 
 def test_the_script_has_the_python_blocks_on_their_own_lines():
@@ -51,7 +52,7 @@ def test_the_examples_run(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("module", ["", ".nn", ".functional", ".rules", ".models", ".data"])
+@pytest.mark.parametrize("module", ["", ".nn", ".functional", ".rules", ".models", ".data", ".segment"])
 def test_the_manual_has_every_public_name(module):
     words = set(re.findall(r"\w+", text_of("docs/api.md")))
     names = importlib.import_module(f"sparsepool{module}").__all__
@@ -65,7 +66,26 @@ def test_the_manual_shows_the_measured_figures(name):
     assert filled(re.sub(r"[\d.]+ ms", "? ms", page)) == page
 
 
+def anchors_of(path):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", text_of(page))
-    assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text_of(page)):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        assert not anchor or anchor in anchors_of(path), f"{target}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"^\| \[.*?\]\((.*?)\)", text_of("README.md"), re.MULTILINE)) == set(PAGES[1:])
+
+
+def test_the_architecture_names_files_that_exist():
+    names = set(re.findall(r"`([\w/]+\.(?:py|h|cu|cuh|cpp))`", text_of("docs/architecture.md")))
+    files = [*ROOT.glob("*.py"), *(path for top in SOURCES for path in (ROOT / top).rglob("*"))]
+    assert names
+    assert [name for name in names if "NAME" not in name and not any(f.match(name) for f in files)] == []

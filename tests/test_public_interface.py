@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import sparsepool as sp
+from sparsepool import segment
 
 LISTING = Path(__file__).with_name("public_interface.txt")
 PACKAGE = Path(sp.__file__).parent
@@ -26,14 +27,17 @@ MODULES = [
     ".rules",
     ".models",
     ".data",
+    ".segment",
     ".compat.mmcv",
     ".compat.weights",
     ".compat.spconv",
     ".compat.spconv.ops",
 ]
+# Users do not build these, so their constructors are no part of the interface.
+FROM_FUNCTIONS = (sp.rules.Rulebook, segment.Model)
 # A part imports only from itself and from the levels before its own.
 LEVELS = [
-    "kernels",
+    "_command_threads kernels",
     "checks",
     "rules",
     "tensor",
@@ -69,8 +73,7 @@ def describe(name, thing):
     if isinstance(thing, enum.EnumMeta):
         return [name, *(f"  .{member.name}" for member in thing)]
     if inspect.isclass(thing):
-        # Users get a Rulebook from functions, and do not build one.
-        own = (is_ours(thing.__init__) or dataclasses.is_dataclass(thing)) and thing is not sp.rules.Rulebook
+        own = (is_ours(thing.__init__) or dataclasses.is_dataclass(thing)) and thing not in FROM_FUNCTIONS
         arguments = signature(thing.__init__, 1) if own else ""
         return [name + arguments, *(f"  .{member}" for member in members(thing))]
     return [name + signature(thing) if inspect.isfunction(thing) else name]
@@ -116,7 +119,7 @@ def test_imports_run_one_way(level):
 
 
 def test_every_part_has_a_level():
-    parts = {path.stem for path in PACKAGE.glob("[a-z]*") if path.name != "py.typed"}
+    parts = {path.stem for path in PACKAGE.iterdir() if re.fullmatch(r"_?[a-z]\w*(\.py)?", path.name)}
     assert parts == set(" ".join(LEVELS).split())
 
 
