@@ -1,6 +1,7 @@
 """`export`: the whole way from points to probabilities, as one ONNX file."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ _EXAMPLE_POINTS = 500
 
 def export(run: PathLike, out: PathLike | None = None, **options: Any) -> Path:
     """Write a run's model as ONNX, and return the file's path. `options` are those of `sparsepool export`."""
+    if torch.__version__ < "2.11":
+        raise ValueError(f"export needs torch 2.11 or later, and this is {torch.__version__}")
     import onnxscript  # noqa: F401  # torch would miss it only after tracing, and less clearly
 
     values = parse_options(OPTIONS["export"], options | {"out": out})
@@ -34,15 +37,18 @@ def export(run: PathLike, out: PathLike | None = None, **options: Any) -> Path:
     example = [20 * checkpoint.description.voxel_size * torch.rand(_EXAMPLE_POINTS, 3, dtype=torch.float64)]
     example += [torch.rand(_EXAMPLE_POINTS, CHANNELS.get(name, 1)).squeeze(1) for name in graph.names]
     rows = torch.export.Dim("points")
-    program = torch.onnx.export(
-        graph,
-        (example,),
-        input_names=["points", *graph.names],
-        output_names=["probabilities"],
-        dynamic_shapes=([{0: rows}] * len(example),),
-        dynamo=True,
-        verbose=False,
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(axis name|LeafSpec)")  # torch's remarks on its own workings
+        program = torch.onnx.export(
+            graph,
+            (example,),
+            input_names=["points", *graph.names],
+            output_names=["probabilities"],
+            dynamic_shapes=([{0: rows}] * len(example),),
+            dynamo=True,
+            optimize=False,  # It would double the time, and runtimes optimise as they load.
+            verbose=False,
+        )
     assert program is not None
     classes, unit = checkpoint.description.classes, checkpoint.description.unit
     facts = {"class_ids": classes.ids, "class_names": classes.names, "unit_in_metres": unit}

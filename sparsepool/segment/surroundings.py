@@ -68,23 +68,26 @@ class Surroundings:
         finest = _lowest(
             [*points.unbind(1), strays.index_select(0, self.slabs.inverse)], self.column, self.finest
         )
-        above_minima, above_planes = [], []
+        offsets, nearby, rows, start = {}, [], [], 0
         for width in sorted({*minima, *planes}):
             columns, lowest, own, area = self.finest, finest, self.column, torch.ones_like(finest[:, :1])
             if width != _FINEST:
                 columns = self.wider[width]
-                lowest, own = (
-                    _lowest(finest.unbind(1), columns.inverse, columns),
-                    columns.inverse.index_select(0, own),
-                )
-                area = columns.sums[:, :1].to(points.dtype)
-            offsets = (points - lowest[:, :3].index_select(0, own)).float()
-            if width in minima:
-                above_minima.append(offsets[:, 2].clamp(min=0))
+                lowest = _lowest(finest.unbind(1), columns.inverse, columns)
+                own, area = columns.inverse.index_select(0, own), columns.sums[:, :1].to(points.dtype)
+            offsets[width] = (points - lowest[:, :3].index_select(0, own)).float()
             if width in planes:
-                plane = _planes(lowest, area, columns, width).index_select(0, own)
-                above_planes.append(offsets[:, 2] - plane[:, 2] - (plane[:, :2] * offsets[:, :2]).sum(1))
-        return torch.stack(above_minima + above_planes, dim=1)
+                nearby.append(_nearby(lowest, area, columns, width))
+                rows.append((width, own + start))
+                start += lowest.shape[0]
+
+        heights = [offsets[width][:, 2].clamp(min=0) for width in minima]
+        if planes:
+            fitted = _planes(torch.cat(nearby, dim=1))  # all widths at once, for its many small operators
+            for width, own in rows:
+                plane, (x, y, z) = fitted.index_select(0, own).unbind(1), offsets[width].unbind(1)
+                heights.append(z - plane[2] * width - (plane[0] * x + plane[1] * y))
+        return torch.stack(heights, dim=1)
 
     def contrast(self) -> Tensor:
         """`[N, 1]`: the intensity, in standard deviations from the mean of the nine widest columns around.
@@ -122,11 +125,16 @@ def _lowest(keys: Sequence[Tensor], column: Tensor, columns: _Cells) -> Tensor:
     return torch.stack([least[key] for key in range(4)], dim=1)
 
 
-def _planes(lowest: Tensor, area: Tensor, columns: _Cells, width: int) -> Tensor:
-    """`[columns, 3]`: each plane's slopes along x and y, and its height over the column's lowest point."""
+def _nearby(lowest: Tensor, area: Tensor, columns: _Cells, width: int) -> Tensor:
+    """`[9, columns, 4]`: the lowest points around each column's own, in widths from it, and their weights."""
     # A sliver of a column at the scan's edge is likelier to miss the ground, so a column weighs as its area.
     nearby = columns.around(torch.cat([lowest[:, :3], area * (1 - 0.999999 * lowest[:, 3:])], dim=1))
-    offsets, trust = ((nearby[..., :3] - lowest[:, :3]) / width).float(), nearby[..., 3:].float()
+    return torch.cat([(nearby[..., :3] - lowest[:, :3]) / width, nearby[..., 3:]], dim=2).float()
+
+
+def _planes(nearby: Tensor) -> Tensor:
+    """`[columns, 3]`: each plane's slopes along x and y, and its height over the column's lowest point."""
+    offsets, trust = nearby[..., :3], nearby[..., 3:]
     weights = trust
     for _ in range(_REFITS + 1):
         weights = weights / weights.sum(0)
@@ -140,4 +148,4 @@ def _planes(lowest: Tensor, area: Tensor, columns: _Cells, width: int) -> Tensor
         rises = spread[..., 2:] - (spread[..., :2] * slopes).sum(2, keepdim=True)
         weights = trust / (1 + (rises.clamp(min=0) / _ROUGHNESS).square())
     level = centre[:, 2:] - (slopes * centre[:, :2]).sum(1, keepdim=True)
-    return torch.cat([slopes, level * width], dim=1)
+    return torch.cat([slopes, level], dim=1)
