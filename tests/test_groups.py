@@ -78,8 +78,8 @@ def test_groups_of_any_width_match_dense(device, dtype, kind, groups, inputs, ou
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_many_groups_take_few_launches(monkeypatch, device):
-    calls, dense = [], conv_kernels._dense
-    monkeypatch.setattr(conv_kernels, "_dense", lambda *args: calls.append(None) or dense(*args))
+    calls, dense = [], conv_kernels.dense
+    monkeypatch.setattr(conv_kernels, "dense", lambda *args: calls.append(None) or dense(*args))
     sp.nn.SubmanifoldConv1d(256, 256, 3, groups=128, device=device)(random_tensor(9, 256, (9,), device))
     assert 1 <= len(calls) <= 8
 

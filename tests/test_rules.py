@@ -160,7 +160,7 @@ def test_tiles_hold_every_link_and_a_chunk_ends_with_its_heaviest(monkeypatch, r
     monkeypatch.setattr(search, "_CHUNK_BITS", 11)
     coords = random_coords(rows, (30, 30, 30)).cuda()
     sites = sp.SparseTensor(coords, coords)._sites
-    tiles = plan(sites, sites, submanifold_geometry(3, 3, 1), False, Wanted("tiles")).table
+    tiles = plan(sites, sites, submanifold_geometry(3, 3, 1), False, Wanted("tiles")).links.table
     assert torch.equal(tiles.rows.sort().values, torch.arange(rows).to(coords))
     used = (tiles.used >> torch.arange(27).to(coords)[:, None]) % 2
     neighbors = tiles.neighbors.where(used.repeat_interleave(64, 1) == 1, -1)[:, :rows]

@@ -14,12 +14,13 @@ from sparsepool.functional.derivatives import needs_gradient
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import conv as ops
 from sparsepool.kernels.active_pooling import pool_groups, spread_groups
-from sparsepool.kernels.backends import KERNEL_DTYPES
+from sparsepool.kernels.backends import KERNEL_DTYPES, serves
 from sparsepool.kernels.batch_norm import Norm
-from sparsepool.kernels.tables import Axes
+from sparsepool.kernels.tables import Axes, Groups
 from sparsepool.kernels.tracing import exporting, exporting_to_onnx, tracing, transforming
 from sparsepool.rules.geometry import Sizes, strided_geometry, submanifold_geometry
 from sparsepool.rules.links import plan
+from sparsepool.rules.sites import Sites
 from sparsepool.tensor import SparseTensor, check_sparse, on_sites
 
 
@@ -39,52 +40,69 @@ def convolve(
     The weight's shape has been checked. Rows on one site are summed on the way to other sites, and each gets
     its site's value on the way back.
     """
-    features, channels, traced = _in_computed_type(features, weight), weight.shape[0], tracing()
+    features, shape, traced = _in_computed_type(features, weight), weight.shape, tracing()
+    dtype, is_cuda, (inputs, outputs, geometry, transposed, _) = features.dtype, features.is_cuda, route
     if bias is not None:
-        bias = check_vector("bias", bias, channels, features)
+        bias = check_vector("bias", bias, shape[0], features)
     if norm is not None:
-        norm = check_norm(norm, channels, features)
-    if residual is not None and residual.dtype is not features.dtype:
+        norm = check_norm(norm, shape[0], features)
+    if residual is not None and residual.dtype is not dtype:
         out = convolve(features, weight, route, bias=bias, groups=groups, norm=norm) + residual
         return out.relu() if relu else out
-
-    inputs, outputs, geometry, transposed, _ = route
     # An exported program is planned for inference. If it is asked for a gradient, it searches again.
     learns = torch.is_grad_enabled() and not (traced and exporting())
     copies = None
     if inputs.may_repeat or outputs.may_repeat:
-        if inputs is outputs:
-            if learns:  # Its host read costs least at the first layer, before much is queued.
-                inputs.repeated_rows()
-        else:
-            if inputs.may_repeat:
-                inputs, rows = inputs.distinct()
-                features = pool_groups(features, rows, "sum").out
-            if outputs.may_repeat and torch.is_grad_enabled():  # The reverse table finds one row a site.
-                outputs, copies = outputs.distinct()
-    if (
-        groups > 1 and weight.shape[-1] == 1 and channels > groups
-    ):  # The depthwise kernel has one output a group.
-        features, groups = features[:, :, None].expand(-1, -1, channels // groups).flatten(1), channels
+        features, inputs, outputs, copies = _over_repeats(features, inputs, outputs, learns)
+    if groups > 1 and shape[-1] == 1 and shape[0] > groups:  # The depthwise kernel has one output a group.
+        features, groups = features[:, :, None].expand(-1, -1, shape[0] // groups).flatten(1), shape[0]
 
-    needs = learns and features.requires_grad, learns and weight.requires_grad
-    counts = None if traced or inputs is outputs else (outputs.coords.shape[0], inputs.coords.shape[0])
-    twin_alone = traced and (transforming() or exporting_to_onnx())
-    wanted = ops.wanted_by(features, weight, groups, counts, None if twin_alone else needs)
-    links = plan(inputs, outputs, geometry, transposed, wanted)
+    needs = (features.requires_grad, weight.requires_grad) if learns else (False, False)
+    if traced:
+        twin_alone = transforming() or exporting_to_onnx()
+        wanted = ops.Wanted("plain") if twin_alone else ops.wanted_by(shape, groups, dtype, is_cuda, needs)
+    elif inputs is outputs:
+        wanted = ops.wanted_when_shared(shape, groups, dtype, is_cuda, needs)
+    else:
+        rows = outputs.coords.shape[0], inputs.coords.shape[0]
+        wanted = ops.wanted_by(shape, groups, dtype, is_cuda, needs, rows)
+    planned = plan(inputs, outputs, geometry, transposed, wanted)
 
     if groups == 1 and copies is None:
-        affine = (None, None) if norm is None else norm[:2]
-        if not (learns and needs_gradient(features, weight, bias, residual, *affine)):
-            if norm is not None and not norm.training:
-                fused = ops.conv_norm if traced else ops.conv_norm.run
-                return fused(features, weight, bias, residual, norm, links, relu)
-        elif not traced:
-            features, weight = _padded_once(features, weight)
-            return conv_block(features, weight, bias, residual, *affine, (links, norm, relu))
-    out = ops.conv(features, weight, bias, links, groups, False)
+        norm_weight, norm_bias = (None, None) if norm is None else norm[:2]
+        direct = not traced and serves(features)
+        if learns and (needs[1] or needs_gradient(features, bias, residual, norm_weight, norm_bias)):
+            if direct:
+                if is_cuda and shape[-1] % 8:
+                    features, weight = _padded_once(features, weight)
+                return conv_block(
+                    features, weight, bias, residual, norm_weight, norm_bias, planned, norm, relu
+                )
+        elif norm is not None and not norm.training:
+            if direct and planned.table is not None:
+                return ops.dense(
+                    features, weight, planned.table, False, ops.epilogue(bias, norm, residual, relu)
+                )
+            return ops.conv_norm(features, weight, bias, residual, norm, planned.links, relu)
+    out = ops.conv(features, weight, bias, planned.links, groups, False)
     out = out if copies is None else spread_groups(out, copies)
     return out if norm is None else normalize(out, norm, residual, relu)
+
+
+def _over_repeats(
+    features: Tensor, inputs: Sites, outputs: Sites, learns: bool
+) -> tuple[Tensor, Sites, Sites, Groups | None]:
+    """The features and the sites to convolve between, and the rows that then share each result."""
+    if inputs is outputs:
+        if learns:  # Its host read costs least at the first layer, before much is queued.
+            inputs.repeated_rows()
+        return features, inputs, outputs, None
+    if inputs.may_repeat:
+        inputs, rows = inputs.distinct()
+        features = pool_groups(features, rows, "sum").out
+    if outputs.may_repeat and torch.is_grad_enabled():  # The reverse table finds one row a site.
+        return features, inputs, *outputs.distinct()
+    return features, inputs, outputs, None
 
 
 def _in_computed_type(features: Tensor, weight: Tensor) -> Tensor:
@@ -102,8 +120,7 @@ def _in_computed_type(features: Tensor, weight: Tensor) -> Tensor:
 
 def _padded_once(features: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Forward and backward read the same padded rows. For those to get a gradient, the weight is as wide."""
-    if not (extra := ops.padding_of(features)):
-        return features.contiguous(), weight
+    extra = ops.padding_of(features)
     if not features.requires_grad:
         return torch.nn.functional.pad(features, (0, extra)), weight
     # The gradient of a `cat` is a view, where that of a `pad` is a copy.
@@ -117,14 +134,14 @@ def kernel_size_of(x: SparseTensor, weight: Tensor, groups: int) -> Axes:
         check_sparse("x", x)
         check_floats("weight", weight)
     shape, channels, dims = weight.shape, x.features.shape[1], x._sites.dims
-    if len(shape) != dims + 2 or shape[-1] * groups != channels or shape[0] % groups or not weight.numel():
+    if len(shape) != dims + 2 or shape[-1] * groups != channels or shape[0] % groups or 0 in shape:
         raise ValueError(
             f"weight is {list(shape)}, but x has {dims} axes and {channels} channels; expected "
             f"[out, {'k, ' * dims}{channels / groups:g}]"
             + f" with out a multiple of {groups}" * (groups > 1)
             + "."
         )
-    return tuple(shape[1:-1])
+    return tuple(shape)[1:-1]
 
 
 def _size_and_groups(x: SparseTensor, weight: Tensor, groups: int) -> tuple[Axes, int]:

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from sparsepool.functional.batch_norm import norm_gradients
-from sparsepool.functional.derivatives import by_recomputing, derivative, is_differentiated
+from sparsepool.functional.derivatives import by_recomputing, derivative
 from sparsepool.kernels import conv as ops
-from sparsepool.kernels.backends import serves
 from sparsepool.kernels.batch_norm import Norm, batch_norm, batch_norm_grad
 from sparsepool.kernels.internals import direct_apply
 from sparsepool.kernels.precision import sum_type
+from sparsepool.kernels.search import pair_fields
 from sparsepool.kernels.tables import Links
 from sparsepool.kernels.tracing import tracing
+from sparsepool.rules.links import Plan
 
 
 @derivative(
@@ -90,44 +91,57 @@ class _ConvBlock(torch.autograd.Function):
         residual: Tensor | None,
         norm_weight: Tensor | None,
         norm_bias: Tensor | None,
-        plan: tuple[Links, Norm | None, bool],
+        planned: Plan,
+        norm: Norm | None,
+        relu: bool,
     ) -> Tensor:
-        links, norm, relu = plan
-        out, for_norm = ops.conv.run(features, weight, bias, links, 1, False), ()
-        if norm is not None:
-            result = batch_norm.run(out, residual, norm, relu, True)
-            out, for_norm = result.out, (out, norm_weight, norm_bias, *result[1:])  # type: ignore[assignment]
-        tables, geometry = links.split()
-        ctx.settings = geometry, norm and norm[5:], relu
-        ctx.save_for_backward(features, weight, bias, *tables, *for_norm)
-        return out
+        if planned.table is None:
+            out = ops.conv.kernel(features, weight, bias, planned.links, 1, False)
+        else:
+            out = ops.dense(features, weight, planned.table, False, None if bias is None else {"bias": bias})
+        if norm is None:
+            ctx.settings = planned.settings, None, False
+            ctx.save_for_backward(features, weight, bias, *planned.saved)
+            return out
+        normalized, *records = batch_norm.kernel(out, residual, norm, relu, True)
+        ctx.settings = planned.settings, norm[5:], relu
+        ctx.save_for_backward(features, weight, bias, *planned.saved, out, norm_weight, norm_bias, *records)
+        return normalized
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        features, weight, bias, *saved = ctx.saved_tensors
-        (geometry, settings, relu), needs = ctx.settings, ctx.needs_input_grad
-        links, direct = Links.join(saved, geometry), not (is_differentiated() or tracing())
+        saved, (geometry, settings, relu), needs = ctx.saved_tensors, ctx.settings, ctx.needs_input_grad
+        (features, weight, bias), links = saved[:3], Links.join(saved[3:], geometry)
+        direct = not (torch.is_grad_enabled() or tracing())
         norm_grads: Sequence[Tensor | None] = None, None, None
         if settings is not None:
             sums, norm_weight, norm_bias, *records = saved[-6:]
-            norm = Norm(norm_weight, norm_bias, None, None, None, *settings)
+            norm = Norm._make((norm_weight, norm_bias, None, None, None, *settings))
             if direct:
-                grad, *norm_grads = batch_norm_grad.run(grad, sums, norm, relu, *records, needs[3])
+                grad, *norm_grads = batch_norm_grad.kernel(grad, sums, norm, relu, *records, needs[3])
             else:  # The sums that were saved are no part of the graph.
                 sums = ops.conv(features, weight, bias, links) if torch.is_grad_enabled() else sums
                 grad, *norm_grads = norm_gradients(grad, (True, needs[3]), sums, norm, relu, *records)
             del sums, records
-        if not direct:
-            return *conv_gradients(grad, needs, features, weight, links, 1, False), *norm_grads, None
+        if not (direct and features.shape[0] and grad.shape[0]):
+            return (
+                *conv_gradients(grad, needs, features, weight, links, 1, False),
+                *norm_grads,
+                None,
+                None,
+                None,
+            )
         # Each tensor goes as soon as it has been read, which lowers the peak.
         del saved
         ctx.maybe_clear_saved_tensors()
         bias_grad = grad.sum(0, dtype=sum_type(grad)) if needs[2] else None
-        grad = ops.padded(grad) if serves(grad) else grad
-        weight_grad = ops.conv_weight_grad.run(features, grad, weight, links, 1) if needs[1] else None
+        grad, weight_grad = ops.padded(grad), None
+        if needs[1]:
+            like = tuple(weight.shape), weight.dtype
+            weight_grad = ops.dense_weight_grad(ops.padded(features), grad, pair_fields(links), *like)
         del features
-        features_grad = ops.conv.run(grad, weight, None, links, 1, True) if needs[0] else None
-        return features_grad, weight_grad, bias_grad, *norm_grads, None
+        features_grad = ops.conv.kernel(grad, weight, None, links, 1, True) if needs[0] else None
+        return features_grad, weight_grad, bias_grad, *norm_grads, None, None, None
 
 
 conv_block = direct_apply(_ConvBlock)

@@ -47,7 +47,7 @@ def pool(features: Tensor, route: Route, mode: str) -> Tensor:
         return (sums[:, :-1] / sums[:, -1:].clamp(min=1)).to(features.dtype)
     wanted = Wanted("plain", "plain" if needs_gradient(features) and not exporting() else "")
     return ops.pool(
-        features, plan(inputs, outputs, geometry, transposed, wanted), mode, keeps_records(features)
+        features, plan(inputs, outputs, geometry, transposed, wanted).links, mode, keeps_records(features)
     ).out
 
 

@@ -4,6 +4,8 @@ A weight is `[out, *kernel, in / groups]`, of any floating type, and is rounded 
 With one group, rows may have further columns of zeros.
 """
 
+import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -15,7 +17,7 @@ from sparsepool.kernels.backends import KERNEL_DTYPES, kernels_on, switches
 from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.operators import operator
 from sparsepool.kernels.search import Reading, pair_fields, reading_of
-from sparsepool.kernels.tables import Links
+from sparsepool.kernels.tables import Axes, Links
 
 # The tensor cores do so many multiplications in the time that it takes to cut a table into tiles.
 _WORTH_OF_TILES = 2**33
@@ -35,37 +37,37 @@ class Wanted(NamedTuple):
 
 
 def wanted_by(
-    features: Tensor,
-    weight: Tensor,
+    shape: Axes,
     group_count: int,
-    rows: tuple[int, int] | None,
-    needs: tuple[bool, bool] | None,
+    dtype: torch.dtype,
+    is_cuda: bool,
+    needs: tuple[bool, bool],
+    rows: tuple[int, int] | None = None,
 ) -> Wanted:
     """The one place that chooses between a plain table and tiles.
 
     Args:
+        shape: of the weight.
+        needs: whether the features need a gradient, and whether the weight does.
         rows: of the output and of the input. None if many layers share the tables, or the rows are symbols.
-        needs: whether the features need a gradient, and whether the weight does. None for a twin alone.
     """
-    shape = weight.shape
-    out_channels, in_channels = shape[0], shape[-1] * group_count
-    if needs is None:
-        return Wanted("plain")
-    if groups.is_depthwise(weight, group_count):
+    out_channels, in_channels, offsets = shape[0], shape[-1] * group_count, math.prod(shape[1:-1])
+    if groups.is_depthwise(shape, group_count):
         return Wanted("plain", "plain" * needs[0])
-    weights = weight.numel()
-    offsets = weights // (out_channels * shape[-1])
     is_stem = in_channels <= _ROW_MULTIPLE and offsets > _MOST_OFFSETS_KEPT
-    if not features.is_cuda or features.dtype not in KERNEL_DTYPES:
-        return Wanted(
-            "plain", "plain" * needs[0], needs[1] and features.dtype in KERNEL_DTYPES and not is_stem
-        )
+    pairs = needs[1] and dtype in KERNEL_DTYPES and not is_stem
+    if not is_cuda or dtype not in KERNEL_DTYPES:
+        return Wanted("plain", "plain" * needs[0], pairs)
     tiles_pay = [True, True]
-    if rows is not None and features.dtype is not torch.float32:
-        tiles_pay = [count * max(weights, offsets * _LEAST_WORK) > _WORTH_OF_TILES for count in rows]
+    if rows is not None and dtype is not torch.float32:
+        work = offsets * max(out_channels * shape[-1], _LEAST_WORK)
+        tiles_pay = [count * work > _WORTH_OF_TILES for count in rows]
     table = "tiles" if tiles_pay[0] and in_channels > _ROW_MULTIPLE else "" if is_stem else "plain"
     reverse = "tiles" if tiles_pay[1] and out_channels > _ROW_MULTIPLE else "plain"
-    return Wanted(table, reverse * needs[0], needs[1] and not is_stem)
+    return Wanted(table, reverse * needs[0], pairs)
+
+
+wanted_when_shared = functools.lru_cache(maxsize=1024)(wanted_by)
 
 
 def padding_of(features: Tensor) -> int:
@@ -81,13 +83,15 @@ def padded(rows: Tensor) -> Tensor:
     return rows
 
 
-def _instructions(features: Tensor) -> dict:
-    tf32 = False
-    if features.dtype is torch.float32 and features.is_cuda:
-        matmul = torch.backends.cuda.matmul
-        # Reading allow_tf32 raises once fp32_precision has been set.
-        precision = getattr(matmul, "fp32_precision", None)
-        tf32 = matmul.allow_tf32 if precision is None else precision == "tf32"
+def _allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    # Reading allow_tf32 raises once fp32_precision has been set.
+    precision = getattr(matmul, "fp32_precision", None)
+    return matmul.allow_tf32 if precision is None else precision == "tf32"
+
+
+def _instructions(dtype: torch.dtype, is_cuda: bool) -> dict:
+    tf32 = is_cuda and dtype is torch.float32 and _allows_tf32()
     return {"tf32": tf32, "wgmma": switches.wgmma, "capability": switches.capability}
 
 
@@ -95,30 +99,39 @@ def _is_narrow(features: Tensor) -> bool:
     return features.is_cuda and features.shape[1] <= _ROW_MULTIPLE
 
 
-def _dense(features: Tensor, weight: Tensor, table: Reading, backward: bool, epilogue: dict) -> Tensor:
-    features, kernels, shape = padded(features), kernels_on(features), weight.shape
-    channels = [shape[0], shape[-1]]
+def epilogue(bias: Tensor | None, norm: Norm, residual: Tensor | None, relu: bool) -> dict:
+    residual = None if residual is None else residual.contiguous()
+    return {"bias": bias, "norm": norm.fields(), "residual": residual, "relu": relu}
+
+
+def dense(features: Tensor, weight: Tensor, table: Reading, backward: bool, epilogue: dict | None) -> Tensor:
+    """One group's kernel, over a table of the form that it wants."""
+    kernels, shape, dtype, is_cuda = kernels_on(features), weight.shape, features.dtype, features.is_cuda
+    features, pitch, slots = features.contiguous(), features.shape[1], table.slots
+    if is_cuda and (pitch % _ROW_MULTIPLE or features.data_ptr() % 16):
+        features, pitch = padded(features), pitch + padding_of(features)
+    outputs, inputs = shape[0], shape[-1]
     if weight.is_contiguous():
-        strides = [table.offsets * shape[-1], shape[-1], 1]
+        out_stride, offset_stride, in_stride = table.offsets * inputs, inputs, 1
     else:
         weight = weight.flatten(1, -2)
-        strides = list(weight.stride())
+        out_stride, offset_stride, in_stride = weight.stride()
     if backward:
-        channels, strides = channels[::-1], strides[::-1]
-    out = kernels.empty((table.slots, channels[0]), (channels[0], 1), features.dtype)
-    if table.slots:
+        outputs, inputs, out_stride, in_stride = inputs, outputs, in_stride, out_stride
+    out = kernels.empty((slots, outputs), (outputs, 1), dtype)
+    if slots:
         kernels.conv(
             features=features,
-            dtype=features.dtype,
-            pitch=features.shape[1],
-            out_channels=channels[0],
-            in_channels=channels[1],
+            dtype=dtype,
+            pitch=pitch,
+            out_channels=outputs,
+            in_channels=inputs,
             weight=weight,
-            strides={"out": strides[0], "offset": strides[1], "in_": strides[2]},
+            strides={"out": out_stride, "offset": offset_stride, "in_": in_stride},
             flip=table.flip,
             table=table,
             epilogue=epilogue,
-            instructions=_instructions(features),
+            instructions=_instructions(dtype, is_cuda),
             out=out,
         )
     return out
@@ -143,8 +156,8 @@ def conv(
     """With `backward`, the features are the output's gradient, and the result is the input's."""
     if group_count == 1:
         table = reading_of(links, backward, plain=_is_narrow(features))
-        return _dense(with_sums(features, table.sums), weight, table, backward, {"bias": bias})
-    depthwise = groups.is_depthwise(weight, group_count)
+        return dense(with_sums(features, table.sums), weight, table, backward, {"bias": bias})
+    depthwise = groups.is_depthwise(weight.shape, group_count)
     table = reading_of(links, backward, plain=depthwise)
     features = with_sums(features, table.sums).contiguous()
     if depthwise:
@@ -152,7 +165,7 @@ def conv(
 
     def convolve(rows: Tensor, block: Tensor, shift: Tensor | None) -> Tensor:
         own = reading_of(links, backward, plain=True) if _is_narrow(rows) else table
-        return _dense(rows, block, own, False, {"bias": shift})
+        return dense(rows, block, own, False, {"bias": shift})
 
     weight = groups.swapped(weight, group_count) if backward else weight
     return groups.in_bundles(features, weight, bias, group_count, table, convolve)
@@ -175,26 +188,32 @@ def conv_norm(
     relu: bool,
 ) -> Tensor:
     """`relu(norm(conv(features) + bias) + residual)` in one kernel: one group, and the running statistics."""
-    residual = None if residual is None else residual.contiguous()
-    epilogue = {"bias": bias, "norm": norm.fields(), "residual": residual, "relu": relu}
-    return _dense(features, weight, reading_of(links, plain=_is_narrow(features)), False, epilogue)
+    table = reading_of(links, plain=_is_narrow(features))
+    return dense(features, weight, table, False, epilogue(bias, norm, residual, relu))
 
 
-def _dense_weight_grad(features: Tensor, grad: Tensor, pairs: dict, result: Tensor) -> Tensor:
-    features, grad = padded(features), padded(grad)
-    kernels_on(features).conv_weight_grad(
+def dense_weight_grad(features: Tensor, grad: Tensor, pairs: dict, shape: Axes, dtype: torch.dtype) -> Tensor:
+    """One group's kernel, on `padded` rows. There must be some on both sides."""
+    kernels, features_type = kernels_on(features), features.dtype
+    result = kernels.empty(shape, _contiguous_strides(shape), dtype)
+    kernels.conv_weight_grad(
         features=features,
         grad=grad,
-        dtype=features.dtype,
+        dtype=features_type,
         pitch=features.shape[1],
         grad_pitch=grad.shape[1],
-        in_channels=result.shape[-1],
-        out_channels=result.shape[0],
+        in_channels=shape[-1],
+        out_channels=shape[0],
         pairs=pairs,
-        instructions=_instructions(features),
+        instructions=_instructions(features_type, features.is_cuda),
         weight_grad=result,
     )
     return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _contiguous_strides(shape: Axes) -> Axes:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @operator(fake=lambda features, grad, like, *_: like.new_empty(like.shape), twin=conv_twins.weight_grad)
@@ -202,14 +221,13 @@ def conv_weight_grad(features: Tensor, grad: Tensor, like: Tensor, links: Links,
     """The gradient of a weight with the shape and type of `like`."""
     if not (features.shape[0] and grad.shape[0]):
         return like.new_zeros(like.shape)
-    if group_count == 1:
-        contiguous = like.is_contiguous()
-        layout = tuple(like.shape), like.stride(), like.dtype
-        result = kernels_on(features).empty(*layout) if contiguous else like.new_empty(like.shape)
-        return _dense_weight_grad(features, grad, pair_fields(links), result)
-    if groups.is_depthwise(like, group_count):
+    if groups.is_depthwise(like.shape, group_count):
         return groups.depthwise_weight_grad(features, grad, like, reading_of(links, plain=True))
     pairs = pair_fields(links)
-    return groups.weight_grad_in_bundles(
-        features, grad, like, group_count, lambda *rows, result: _dense_weight_grad(*rows, pairs, result)
-    )
+
+    def weight_grad(rows: Tensor, grads: Tensor, shape: Axes) -> Tensor:
+        return dense_weight_grad(padded(rows), padded(grads), pairs, shape, like.dtype)
+
+    if group_count == 1:
+        return weight_grad(features, grad, tuple(like.shape))
+    return groups.weight_grad_in_bundles(features, grad, like, group_count, weight_grad)

@@ -12,8 +12,8 @@ from sparsepool.kernels.search import Reading
 _GPU_BUNDLE, _CPU_BUNDLE = 128, 32
 
 
-def is_depthwise(weight: Tensor, groups: int) -> bool:
-    return groups > 1 and weight.shape[0] == groups and weight.shape[-1] == 1
+def is_depthwise(shape: tuple[int, ...], groups: int) -> bool:
+    return groups > 1 and shape[0] == groups and shape[-1] == 1
 
 
 def swapped(weight: Tensor, groups: int) -> Tensor:
@@ -96,7 +96,7 @@ def weight_grad_in_bundles(
     count, outputs, inputs = _bundle(like, groups)
     blocks, offsets = [], like[0].numel() // inputs
     for rows, grads in zip(features.split(count * inputs, 1), grad.split(count * outputs, 1), strict=True):
-        whole = weight_grad(rows, grads, result=like.new_empty((grads.shape[1], offsets, rows.shape[1])))
+        whole = weight_grad(rows, grads, (grads.shape[1], offsets, rows.shape[1]))
         whole = whole.view(-1, outputs, offsets, rows.shape[1] // inputs, inputs)
         blocks.append(whole.diagonal(dim1=0, dim2=3).movedim(-1, 0))
     return torch.cat(blocks).contiguous().view(like.shape)

@@ -4,7 +4,7 @@ A layer has about 60 microseconds of host time in inference, and each public way
 """
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import SimpleNamespace
 from typing import Any
 
@@ -80,12 +80,14 @@ def writes_to(tensor: Tensor) -> int:
     return tensor._version
 
 
-def has_hooks(module: Any) -> bool:
-    return not _sees_hooks or bool(
+def is_plain(module: Any, types: Container[type]) -> bool:
+    """Whether nobody could tell if we did a module's work without calling it."""
+    return (type(module) in types and _sees_hooks) and not (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
+        or "forward" in module.__dict__
         or _all_modules._global_forward_hooks
         or _all_modules._global_forward_pre_hooks
         or _all_modules._global_backward_hooks

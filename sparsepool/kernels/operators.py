@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
 
 from sparsepool.kernels import schema
 from sparsepool.kernels.backends import serves
@@ -25,17 +24,13 @@ _LIBRARY = torch.library.Library("sparsepool", "DEF")
 OPERATORS: dict[str, "Operator"] = {}
 
 
-def takes_twin(first: Tensor) -> bool:
-    return not serves(first) or transforming()
-
-
 def with_twin(twin: Callable[..., Result]) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
     """Decorates a kernel's call, so that `twin` stands in where no kernel serves the first argument."""
 
     def decorate(kernel: Callable[..., Result]) -> Callable[..., Result]:
         @functools.wraps(kernel)
         def run(*args: Any) -> Result:
-            return twin(*args) if takes_twin(args[0]) else kernel(*args)
+            return kernel(*args) if serves(args[0]) and not transforming() else twin(*args)
 
         return run
 
@@ -47,6 +42,8 @@ class Operator(Generic[Parameters, Result]):
 
     def __init__(self, run: Callable[..., Result], fake: Callable, standard: Callable) -> None:
         self.run, self._standard, self.name = run, standard, run.__name__
+        # For a caller that has seen for itself that nothing traces and that a kernel serves.
+        self.kernel: Callable[..., Result] = getattr(run, "__wrapped__", run)
         self._defaults = [(name, each.default) for name, each in inspect.signature(run).parameters.items()]
         annotations = typing.get_type_hints(run)
         self.result_type = annotations.pop("return")
@@ -61,9 +58,11 @@ class Operator(Generic[Parameters, Result]):
         OPERATORS[self.name] = self
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        values = (*args, *[kwargs.pop(name, default) for name, default in self._defaults[len(args) :]])
-        if kwargs:
-            raise TypeError(f"{self.name} has no further argument named {', '.join(kwargs)}.")
+        values: tuple = args
+        if kwargs or len(args) < len(self._defaults):
+            values = (*args, *[kwargs.pop(name, default) for name, default in self._defaults[len(args) :]])
+            if kwargs:
+                raise TypeError(f"{self.name} has no further argument named {', '.join(kwargs)}.")
         if not tracing():
             return self.recorded(values)
         if transforming():

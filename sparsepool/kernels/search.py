@@ -2,16 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, int32
 
 from sparsepool.kernels import cells
-from sparsepool.kernels.backends import kernels_on
+from sparsepool.kernels.backends import kernels_on, serves
 from sparsepool.kernels.indexing import positions, unsorted
-from sparsepool.kernels.operators import operator, with_twin
+from sparsepool.kernels.internals import empty_on
+from sparsepool.kernels.operators import operator
 from sparsepool.kernels.sites import geometry_fields, repeated_rows
 from sparsepool.kernels.tables import (
     NO_GROUPS,
@@ -25,6 +26,7 @@ from sparsepool.kernels.tables import (
     Table,
     pitch_of,
 )
+from sparsepool.kernels.tracing import transforming
 
 # Tiles draw their rows from a chunk of 2^19 neighbouring sites. Smaller chunks give tiles with more offsets,
 # and in larger ones the blocks that run together would share fewer rows in the cache.
@@ -67,19 +69,28 @@ class Found(NamedTuple):
 _most_reached = functools.lru_cache(maxsize=1024)(Geometry.most_reached)
 
 
-def _room(search: Search, form: str, with_pairs: bool, *_: Groups) -> Found:
+def _room(search: Search, form: str, with_pairs: bool, empty: Callable[..., Tensor]) -> Found:
     """Pair lists get room for the most that there can be, since counting them would be a host read."""
     coords, offsets = search.outputs.coords, search.geometry.offsets
-    slots, pitch, new = coords.shape[0], pitch_of(coords.shape[0]), coords.new_empty
-    table = new((offsets, pitch)) if form else None, None, None
+    slots, pitch = coords.shape[0], pitch_of(coords.shape[0])
+    neighbors = rows = used = None
+    if form:
+        neighbors = empty((offsets, pitch), (pitch, 1), int32)
     if form == "tiles":
-        table = table[0], new(slots), new((-(-offsets // 32), pitch // TILE_SLOTS))  # type: ignore[assignment]
+        tiles = pitch // TILE_SLOTS
+        rows, used = empty((slots,), (1,), int32), empty((-(-offsets // 32), tiles), (tiles, 1), int32)
     if not with_pairs:
-        return Found(*table, None, None, None)
+        return Found(neighbors, rows, used, None, None, None)
     mirrored = coords.is_cuda and search.submanifold and not search.repeats
     lists = offsets // 2 + 1 if mirrored else offsets
     capacity = search.inputs.coords.shape[0] * min(lists, _most_reached(search.geometry, False))
-    return Found(*table, new(capacity), new(capacity), new(lists + 1, dtype=torch.int64))
+    fine, coarse = empty((capacity,), (1,), int32), empty((capacity,), (1,), int32)
+    return Found(neighbors, rows, used, fine, coarse, empty((lists + 1,), (1,), torch.int64))
+
+
+def _fake_table(search: Search, form: str, with_pairs: bool, _: Groups) -> Found:
+    new = search.outputs.coords.new_empty
+    return _room(search, form, with_pairs, lambda shape, _, dtype: new(shape, dtype=dtype))
 
 
 def _rows_of(sites: Sorted) -> Tensor:
@@ -91,7 +102,7 @@ def _neighbors_in_torch(search: Search) -> Tensor:
     return cells.rows_at(search.inputs, choices).int()
 
 
-def _fill_in_torch(_: Tensor, search: Search, found: Found) -> None:
+def _fill_in_torch(search: Search, found: Found) -> None:
     neighbors, rows = _neighbors_in_torch(search), _rows_of(search.outputs)
     if found.neighbors is not None:
         found.neighbors.fill_(-1)[:, : len(rows)] = neighbors
@@ -117,13 +128,10 @@ def _key_offsets(size: Axes, skip_centre: bool) -> Axes:
     return tuple(sorted(nearest, key=lambda offset: (-distance[offset], offset)))
 
 
-@with_twin(_fill_in_torch)
-def _fill(coords: Tensor, search: Search, found: Found) -> None:
+def _fill(search: Search, found: Found) -> None:
     outputs, inputs, geometry, transposed, submanifold, _ = search
-    slots, tiling, pairs = coords.shape[0], None, None
+    coords, slots, tiling, pairs = outputs.coords, outputs.coords.shape[0], None, None
     if found.used is not None:
-        if not coords.is_cuda:
-            return _fill_in_torch(coords, search, found)
         # Every site is its own neighbour, which tells nothing.
         key = _key_offsets(geometry.size, submanifold and geometry.offsets % 2 == 1 and geometry.offsets > 1)
         tiling = {"rows": found.rows, "used": found.used, "key_offsets": key, "key_bits": len(key)}
@@ -146,7 +154,6 @@ def _fill(coords: Tensor, search: Search, found: Found) -> None:
         tiling=tiling,
         pairs=pairs,
     )
-    return None
 
 
 def _mend_repeats(search: Search, found: Found, sums: Groups) -> None:
@@ -175,23 +182,26 @@ def _standard_table(search: Search, form: str, with_pairs: bool, sums: Groups) -
     return Found(neighbors, None, None, None, None, None)
 
 
-@operator(fake=_room, standard=_standard_table)
+@operator(fake=_fake_table, standard=_standard_table)
 def build_table(search: Search, form: str, with_pairs: bool = False, sums: Groups = NO_GROUPS) -> Found:
     """A table of the `form` "plain" or "tiles", or none for "", and from the same search its pairs.
 
     Given the `sums` of repeated sites, it is the reverse table. That reads each sum as a row after the last.
     """
-    found, count = _room(search, form, with_pairs), search.inputs.coords.shape[0]
-    if not (count and search.outputs.coords.shape[0]):
-        for part, nothing in zip(found, (-1, 0, 0, 0, 0, 0), strict=True):
-            part is None or part.fill_(nothing)
-        found.rows is None or found.rows.copy_(_rows_of(search.outputs))
+    coords, count = search.outputs.coords, search.inputs.coords.shape[0]
+    uses_kernel = serves(coords) and not transforming() and (form != "tiles" or coords.is_cuda)
+    empty = kernels_on(coords).empty if uses_kernel else functools.partial(empty_on, coords.device)
+    found = _room(search, form, with_pairs, empty)
+    if not (count and coords.shape[0]):
+        for part, nothing in zip(found, (-1, _rows_of(search.outputs), 0, 0, 0, 0), strict=True):
+            if part is not None:
+                part[...] = nothing
         return found
     if sums.owners is not None:
         order = _rows_of(search.inputs)
         sum_of = sums.owners[order]
         search = search._replace(inputs=Sorted(search.inputs.coords, order.where(sum_of < 0, sum_of + count)))
-    _fill(search.outputs.coords, search, found)
+    (_fill if uses_kernel else _fill_in_torch)(search, found)
     if search.repeats:
         _mend_repeats(search, found, sums)
     return found

@@ -58,7 +58,10 @@ def _sort_in_torch(coords: Tensor) -> Survey:
 def _sort(coords: Tensor) -> Survey:
     kernels, (rows, width) = kernels_on(coords), coords.shape
     ascending = kernels.empty((rows, width), (width, 1), torch.int32)
-    order, report = kernels.empty((rows,), (1,), torch.int32), coords.new_empty(2 * width + 1)
+    order, report = (
+        kernels.empty((rows,), (1,), torch.int32),
+        kernels.empty((2 * width + 1,), (1,), torch.int32),
+    )
     kernels.sort_sites(coords=coords, rows=rows, dims=width - 1, sorted=ascending, order=order, report=report)
     return Survey(ascending, order, report)
 
@@ -142,6 +145,7 @@ def sort_sites(
     return Survey(survey.coords, survey.order, bounds)
 
 
+@functools.lru_cache(maxsize=1024)
 def geometry_fields(geometry: Geometry, transposed: bool) -> dict:
     return {"dims": len(geometry.size), **geometry._asdict(), "transposed": transposed}
 

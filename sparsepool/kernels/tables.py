@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,7 +71,7 @@ class Box(NamedTuple):
 
     def bounds(self) -> Tensor:
         """The box as sites carry it: each column's least value, each one's greatest, and 0 repeats."""
-        return torch.tensor([*self.low, *self.high, 0], dtype=torch.int32, device="cpu")
+        return torch.from_numpy(np.array([*self.low, *self.high, 0], dtype=np.int32))
 
     def check(self, name: str) -> "Box":
         low, high = self.low, self.high
@@ -142,9 +143,10 @@ class Links(NamedTuple):
 
     @staticmethod
     def join(tensors: Sequence, rest: tuple) -> "Links":
-        ends = Sorted._make(tensors[:2]), Sorted._make(tensors[2:4])
-        tables = Table._make(tensors[4:7]), Table._make(tensors[7:10]), Pairs._make(tensors[10:13])
-        return Links._make((*ends, *tables, Groups._make(tensors[13:16]), *rest))
+        new = tuple.__new__  # Every backward pass comes here, and this takes a third of `_make`'s time.
+        ends = new(Sorted, tensors[:2]), new(Sorted, tensors[2:4])
+        tables = new(Table, tensors[4:7]), new(Table, tensors[7:10]), new(Pairs, tensors[10:13])
+        return new(Links, (*ends, *tables, new(Groups, tensors[13:16]), *rest))
 
 
 def pitch_of(slots: int) -> int:

@@ -26,12 +26,14 @@ def tracing() -> bool:
     """Under a compiler, an exporter, a transform or any dispatch mode. Sizes may then be symbols."""
     if is_dynamo_compiling():
         return True
+    if dispatch_modes() or in_dispatch_mode() or in_torch_func() or in_forward_mode():
+        return True
     if in_jit_trace():
         raise RuntimeError(
             "torch.jit.trace would fix the number of sites, so sparsepool refuses it. "
             "Use torch.export.export, or torch.onnx.export with dynamo=True."
         )
-    return dispatch_modes() > 0 or in_dispatch_mode() or in_torch_func() or in_forward_mode()
+    return False
 
 
 def exporting_to_onnx() -> bool:

@@ -34,7 +34,10 @@ class _Residual(nn.SparseModule):
             self.shortcut = _block(nn.SubmanifoldConv3d, in_channels, out_channels, 1, relu=False)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return self.second(self.first(x), x if self.shortcut is None else self.shortcut(x))
+        blocks: Any = self._modules  # Children are slow to read as attributes.
+        return blocks["second"](
+            blocks["first"](x), blocks["shortcut"](x) if blocks.get("shortcut") is not None else x
+        )
 
 
 def _stage(in_channels: int, out_channels: int, depth: int) -> nn.Sequential:

@@ -149,7 +149,9 @@ def _flatten_keys(_: nn.Module, state_dict: dict[str, Any], prefix: str, metadat
 
 def is_plain_norm(module: Any) -> bool:
     """Whether a container may apply `norm_of(module)` in place of calling it."""
-    state = module._modules.get("state") if is_plain(module, _NORMS) else False
+    if not is_plain(module, _NORMS):
+        return False
+    state = module._modules.get("state")
     return state is None or is_plain(state, _FLAT_NORMS)
 
 

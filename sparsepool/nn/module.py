@@ -1,20 +1,14 @@
 """The base class of layers that take a SparseTensor, and what containers ask of any module."""
 
-from collections.abc import Container
 from typing import Any
 
 from torch import nn
 
-from sparsepool.kernels.internals import has_hooks
+from sparsepool.kernels.internals import is_plain as is_plain
 
 
 class SparseModule(nn.Module):
     """Subclass it so that `Sequential` hands your module the SparseTensor, and not just its features."""
-
-
-def is_plain(module: Any, types: Container[type]) -> bool:
-    """Whether nobody could tell if we did a module's work without calling it."""
-    return type(module) in types and not has_hooks(module) and "forward" not in module.__dict__
 
 
 def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:

@@ -1,14 +1,27 @@
 """Planning: the tables between two lists of sites, built before any kernel reads them and then shared."""
 
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
 from sparsepool.kernels.conv import Wanted
-from sparsepool.kernels.search import build_table, pair_search, search_of
+from sparsepool.kernels.search import Reading, build_table, pair_search, reading_of, search_of
 from sparsepool.kernels.tables import NO_GROUPS, NO_PAIRS, NO_TABLE, Geometry, Links, Pairs, Sorted
 from sparsepool.rules.cache import Cache, TraceCache
 from sparsepool.rules.sites import Sites
 
 
-def plan(inputs: Sites, outputs: Sites, geometry: Geometry, transposed: bool, wanted: Wanted) -> Links:
-    """The links of a layer from `inputs` to `outputs`. If it is `transposed`, the inputs are the coarse ones.
+class Plan(NamedTuple):
+    """The links, and what a plain call of one group's kernels would otherwise work out for each layer."""
+
+    links: Links
+    table: Reading | None  # None if it is not kept.
+    saved: tuple[Tensor | None, ...]  # `links.split()`
+    settings: tuple
+
+
+def plan(inputs: Sites, outputs: Sites, geometry: Geometry, transposed: bool, wanted: Wanted) -> Plan:
+    """For a layer from `inputs` to `outputs`. If it is `transposed`, the inputs are the coarse sites.
 
     A convolution and its inverse share their tables, since each runs over the other's reverse.
     """
@@ -19,7 +32,13 @@ def plan(inputs: Sites, outputs: Sites, geometry: Geometry, transposed: bool, wa
     )
 
 
-def _plan(
+def _plan(cache: Cache | TraceCache, *layer: Any) -> Plan:
+    links = _links(cache, *layer)
+    is_kept = isinstance(cache, Cache) and layer[-1].table
+    return Plan(links, reading_of(links) if is_kept else None, *links.split())
+
+
+def _links(
     cache: Cache | TraceCache,
     inputs: Sites,
     outputs: Sites,

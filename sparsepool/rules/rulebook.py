@@ -43,7 +43,7 @@ class Rulebook(Generic[Array]):
         if self._numpy and len(self._ends[0].coords):
             inputs, outputs = (sites.coords.numpy().astype(np.int64) for sites in self._ends)
             return torch.from_numpy(in_numpy.neighbors(outputs, inputs, self._geometry))
-        links = plan(*self._ends, self._geometry, False, Wanted("plain"))
+        links = plan(*self._ends, self._geometry, False, Wanted("plain")).links
         return reading_of(links).by_row(links.inputs.coords.device).int()
 
     @property
