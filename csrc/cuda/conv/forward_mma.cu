@@ -155,7 +155,8 @@ __global__ void __launch_bounds__(kWarpgroup + kResidency<M, N>.groups * kGroupT
     using L = StageLayout<M, N, kKBytes>;
     extern __shared__ __align__(1024) char stages[];
     auto& control = *reinterpret_cast<Control<N>*>(stages + plan.stages * plan.stage_bytes);
-    const Ring ring(stages, plan.stages, plan.stage_bytes, control.barriers, true);
+    const Ring ring(stages, plan.stages, plan.stage_bytes, control.barriers,
+                    {/*stores=*/true, /*loads=*/true});
     await_predecessor();
     if (warpgroup_index() == 0) {
       produce<L, true>(args, scheduler, plan, ring, control, args.pitch * sizeof(typename M::T));

@@ -29,7 +29,7 @@ template <typename M, typename L>
 __device__ __forceinline__ void multiply_tf32(uint32_t stage, int first_row, Sums<L::N>& sums) {
   const uint64_t weights = describe_slab<L::kRowBytes>(stage);
   show_copies_to_wgmma();
-  constexpr int kAtOnce = M::kUnit == Unit::split_tf32 && L::N == 96 ? 1 : 2;
+  constexpr int kAtOnce = 2;
   const int row = first_row + warp_index() % 4 * 16 + lane_index() % 16;
   const uint32_t features = stage + swizzled<L::kRowBytes>(row, lane_index() / 16);
 #pragma unroll
@@ -109,7 +109,8 @@ __global__ void __launch_bounds__((1 + kResidency<M, N>.groups) * kWarpgroup, kR
   using L = StageLayout<M, N, kKBytes>;
   extern __shared__ __align__(1024) char stages[];
   auto& control = *reinterpret_cast<Control<N>*>(stages + plan.stages * plan.stage_bytes);
-  const Ring ring(stages, plan.stages, plan.stage_bytes, control.barriers);
+  const Ring ring(stages, plan.stages, plan.stage_bytes, control.barriers,
+                  {/*stores=*/false, /*loads=*/sizeof(typename M::T) == 4});
   await_predecessor();
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {

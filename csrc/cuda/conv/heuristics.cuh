@@ -90,7 +90,7 @@ struct Residency {
 };
 constexpr Residency residency(const Engine& engine, int n) {
   if (!engine.wgmma) return {4, n == 32 && engine.unit == Unit::tensor_cores ? 2 : 1};
-  if (engine.unit == Unit::split_tf32) return {n > 32 ? 3 : 4, 1};
+  if (engine.unit == Unit::split_tf32) return {n > 64 ? 2 : n > 32 ? 3 : 4, 1};
   if (engine.element_bytes == 4 && n > 32) return {n > 96 ? 3 : 4, 1};
   return n > 64 ? Residency{4, 1} : Residency{3, 2};
 }

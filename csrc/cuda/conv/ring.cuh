@@ -77,17 +77,23 @@ class Ring {
     uint64_t full[kMaxRingStages], empty[kMaxRingStages];
   };
 
-  // For a whole block, whose first warpgroup is the producer. `stores` says that it also writes to the stages
-  // with plain stores, and so calls `pass_stored`.
-  __device__ Ring(const char* memory, int stages, int stage_bytes, Barriers& barriers, bool stores = false)
+  struct Use {
+    bool stores;  // The producer also writes with plain stores, and so calls `pass_stored`.
+    bool loads;   // The consumers read with loads of their own, not by wgmma alone.
+  };
+
+  // For a whole block, whose first warpgroup is the producer.
+  __device__ Ring(const char* memory, int stages, int stage_bytes, Barriers& barriers, Use use = {})
       : memory_(shared_address(memory)),
         barriers_(shared_address(&barriers)),
         stages_(stages),
-        stage_bytes_(stage_bytes) {
+        stage_bytes_(stage_bytes),
+        lanes_arrive_(use.loads && kCopiesAreAsynchronous) {
     if (threadIdx.x < stages) {
       Barrier{shared_address(barriers.full + threadIdx.x)}.expect(Barrier::kArrivalsAfterCopies +
-                                                                  stores * kWarpgroup / 32);
-      Barrier{shared_address(barriers.empty + threadIdx.x)}.expect((blockDim.x - kWarpgroup) / 32);
+                                                                  use.stores * kWarpgroup / 32);
+      Barrier{shared_address(barriers.empty + threadIdx.x)}.expect((blockDim.x - kWarpgroup) /
+                                                                   (lanes_arrive_ ? 1 : 32));
     }
     __syncthreads();
   }
@@ -100,7 +106,7 @@ class Ring {
   __device__ void pass_filled() { full().arrive_after_copies(), advance(); }
 
   __device__ void await_full() const { full().await(lap_); }
-  __device__ void pass_emptied() { arrive_as_warp(empty()), advance(); }
+  __device__ void pass_emptied() { lanes_arrive_ ? empty().arrive() : arrive_as_warp(empty()), advance(); }
 
  private:
   __device__ Barrier full() const { return {barriers_ + 8 * stage_}; }
@@ -114,6 +120,8 @@ class Ring {
   }
 
   uint32_t memory_, barriers_, stages_, stage_bytes_, stage_ = 0, lap_ = 0;
+  // One lane could arrive for its warp, but racecheck would take the other lanes' loads for races.
+  bool lanes_arrive_;
 };
 
 // The shuffle shows the compiler that a warp stays together, which wgmma needs.
