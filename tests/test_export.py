@@ -22,7 +22,7 @@ def any_rows(inputs):
 
 
 def saved_and_loaded(program):
-    file = io.BytesIO()
+    file, program.example_inputs = io.BytesIO(), None  # Torch would pickle them.
     torch.export.save(program, file)
     return torch.export.load(io.BytesIO(file.getvalue())).module()
 
