@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsepool.kernels.backends import KERNEL_DTYPES
 from sparsepool.kernels.tables import INT32
-from sparsepool.kernels.tracing import constant, tracing
+from sparsepool.kernels.tracing import constant, fails, tracing
 
 INT64 = range(-(2**63), 2**63)
 FLOATS = KERNEL_DTYPES | {torch.float64}
@@ -108,7 +108,8 @@ def check_integer(name: str, value: Any, least: int = INT32[0], most: int = INT3
 def check_size(name: str, value: Any, least: int = INT32[0], most: int = INT32[-1]) -> int:
     """As `check_integer`, but in a traced program a symbol stays one, so that it may differ at each call."""
     if tracing() and isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
-        torch._check_value(value >= least, lambda: f"{name} must be at least {least}.")
+        if fails(value >= least):
+            raise ValueError(f"{name} is {value}; expected an integer from {least} to {most}.")
         return value  # type: ignore[return-value]
     return check_integer(name, value, least, most)
 

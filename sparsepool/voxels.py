@@ -86,7 +86,7 @@ def voxelize(
     ascending, order, _ = sort_sites(coords.to(device), (), 0, check=False)
     samples, survey = 1 if batch is None else samples_in(bounds), (Sorted(ascending, order), bounds)
     sites, groups = Sites(ascending, None, samples, may_repeat=True, survey=survey).distinct()
-    inverse = groups.owners.long()  # type: ignore[union-attr]
+    inverse = groups.owners.long()
     votes = (
         None
         if labels is None
@@ -152,7 +152,6 @@ def merged(features: Tensor, groups: Groups, reduce: str) -> Tensor:
     if reduce not in ("first", "last"):
         return pool_groups(features, groups, reduce).out
     order, starts, _ = groups
-    assert order is not None and starts is not None
     count = starts.shape[0] - 1
     entries = starts.narrow(0, 0, count) if reduce == "first" else starts.narrow(0, 1, count) - 1
     return features.index_select(0, order.index_select(0, entries))

@@ -90,9 +90,10 @@ def nodes_behind(tensor):
 
 
 @pytest.mark.parametrize("norm", [sp.nn.BatchNorm, torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_sequential_fuses_conv_norm_and_relu_into_one_node(device, norm):
-    block = random_block(3, 8, device, torch.float32, norm=norm)
-    x = random_tensor(50, 3, (4, 4, 4), device)
+    block = random_block(8, 8, device, torch.float32, norm=norm)
+    x = random_tensor(50, 8, (4, 4, 4), device)
     y = sp.nn.Sequential(block.conv, block.norm, torch.nn.ReLU(inplace=True))(x).features
     assert nodes_behind(y) == 1
     assert torch.equal(y, block(x).features)

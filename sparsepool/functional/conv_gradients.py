@@ -72,9 +72,8 @@ def _(
     """Only an exported program comes here, since the one kernel keeps nothing for backward."""
 
     def apart(features: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, *affine: Tensor) -> Tensor:
-        return batch_norm(
-            ops.conv(features, weight, bias, links), residual, Norm(*affine, *norm[2:]), relu, True
-        ).out  # type: ignore[arg-type, call-arg]
+        sums = ops.conv(features, weight, bias, links)
+        return batch_norm(sums, residual, Norm._make((*affine, *norm[2:])), relu, True).out
 
     return by_recomputing(apart, grad, needs, *tensors, norm.weight, norm.bias)
 
@@ -109,7 +108,7 @@ class _ConvBlock(torch.autograd.Function):
         return normalized
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:
+    def backward(ctx: Any, grad: Any) -> tuple:
         saved, (geometry, settings, relu), needs = ctx.saved_tensors, ctx.settings, ctx.needs_input_grad
         (features, weight, bias), links = saved[:3], Links.join(saved[3:], geometry)
         direct = not (torch.is_grad_enabled() or tracing())

@@ -11,7 +11,7 @@ from sparsepool.checks import check_device, check_floats
 from sparsepool.functional.derivatives import derivative
 from sparsepool.kernels.interpolation import blend, corner_products, corner_rows, splat
 from sparsepool.kernels.precision import sum_type, widened
-from sparsepool.kernels.tracing import differ, tracing
+from sparsepool.kernels.tracing import differ, fails
 from sparsepool.rules.arrays import as_integers, as_tensor
 from sparsepool.tensor import SparseTensor, check_sparse
 
@@ -60,9 +60,7 @@ def _checked_points(x: SparseTensor, given: Any) -> Tensor:
 
 def _checked_batch(x: SparseTensor, given: Any, points: int) -> Tensor:
     if given is None:
-        if tracing():
-            torch._check_value(x.batch_size == 1, lambda: "batch is None, but x has several samples.")
-        elif x.batch_size > 1:
+        if fails(x.batch_size == 1):
             raise ValueError(f"batch is None, but x has {x.batch_size} samples; give each point's sample.")
         return x._sites.coords.new_zeros(points)
     batch = _beside(x, "batch", given, as_integers("batch", given))

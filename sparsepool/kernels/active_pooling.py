@@ -1,6 +1,6 @@
 """Reducing groups of rows and spreading the results back: the kernels, and their twins."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,22 +26,22 @@ class TableGroups(NamedTuple):
     repeats: Tensor  # On the CPU: whether it does.
 
 
-def _fields(groups: Any) -> dict:
+def _fields(groups: Groups) -> dict:
     return {**groups._asdict(), "entries": groups.order.shape[0], "count": groups.starts.shape[0] - 1}
 
 
-def _owners_or_none(groups: Any) -> Tensor:
+def _owners_or_none(groups: Groups) -> Tensor:
     """Each row's group, or -1."""
     owners = groups.owners.long()
     return torch.where((owners >= 0) & (owners < groups.starts.shape[0] - 1), owners, -1)
 
 
-def _sizes(groups: Any) -> Tensor:
+def _sizes(groups: Groups) -> Tensor:
     count = groups.starts.shape[0] - 1
     return (groups.starts.narrow(0, 1, count) - groups.starts.narrow(0, 0, count))[:, None]
 
 
-def _room(features: Tensor, groups: Any, mode: str) -> Reduced:
+def _room(features: Tensor, groups: Groups, mode: str) -> Reduced:
     shape = groups.starts.shape[0] - 1, features.shape[1]
     return Reduced(features.new_empty(shape), groups.order.new_empty(shape) if mode == "max" else None)
 
@@ -51,7 +51,7 @@ def at_winners(features: Tensor, winners: Tensor) -> Tensor:
     return torch.cat([features.new_zeros((1, features.shape[1])), features]).gather(0, winners.long() + 1)
 
 
-def _pool_twin(features: Tensor, groups: Any, mode: str) -> Reduced:
+def _pool_twin(features: Tensor, groups: Groups, mode: str) -> Reduced:
     # Rows without a group share a spare one in front.
     owners, count = _owners_or_none(groups) + 1, groups.starts.shape[0] - 1
     shape, index = (count + 1, features.shape[1]), owners[:, None].expand(features.shape)
@@ -102,7 +102,7 @@ def with_sums(rows: Tensor, groups: Groups) -> Tensor:
     return torch.cat([rows, pool_groups.run(rows, groups, "sum").out])
 
 
-def _room_for_rows(pooled: Tensor, groups: Any, *_: object) -> Tensor:
+def _room_for_rows(pooled: Tensor, groups: Groups, *_: object) -> Tensor:
     return pooled.new_empty((groups.owners.shape[0], pooled.shape[1]))
 
 
@@ -176,8 +176,9 @@ def _read(table: Tensor, starts: Tensor, order: Tensor, owners: Tensor, faults: 
 
 
 def _fake_table_groups(table: Tensor, rows: int) -> TableGroups:
-    parts = (table.new_empty(size, dtype=torch.int32) for size in (unknown_size(), table.shape[0] + 1, rows))
-    return TableGroups(*parts, table.new_empty((), dtype=torch.int32, device="cpu"))
+    sizes = unknown_size(), table.shape[0] + 1, rows
+    order, starts, owners = (table.new_empty(size, dtype=torch.int32) for size in sizes)
+    return TableGroups(order, starts, owners, table.new_empty((), dtype=torch.int32, device="cpu"))
 
 
 def _standard_table_groups(table: Tensor, rows: int) -> TableGroups:

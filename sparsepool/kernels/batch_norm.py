@@ -158,7 +158,9 @@ def _fake(
     )
 
 
-@operator(fake=_fake, twin=_twin, standard=lambda *args: _twin(*args[:-1], False))
+@operator(
+    fake=_fake, twin=_twin, standard=lambda x, residual, norm, relu, _: _twin(x, residual, norm, relu, False)
+)
 def batch_norm(
     features: Tensor, residual: Tensor | None, norm: Norm, relu: bool, for_backward: bool
 ) -> Normalized:

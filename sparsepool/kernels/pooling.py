@@ -90,7 +90,7 @@ def _grad_twin(grad: Tensor, links: Links, mode: str, record: Tensor | None) -> 
         shares = shares / record.clamp(min=1)[:, None]
     sums = widened(_room_for_grad(grad, links).zero_())
     for offset, windows in enumerate(reading_of(links, backward=True).by_row(grad.device)):
-        won = shares.where(record == offset, 0) if mode == "max" else shares
+        won = shares.where(record == offset, 0) if mode == "max" and record is not None else shares
         sums = sums + rows_or_zeros(won, windows)
     return sums.to(grad.dtype)
 

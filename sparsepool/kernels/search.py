@@ -137,8 +137,8 @@ def _fill(search: Search, found: Found) -> None:
         tiling = {"rows": found.rows, "used": found.used, "key_offsets": key, "key_bits": len(key)}
         tiling["chunk_bits"] = _UPWARD_CHUNK_BITS if transposed else _CHUNK_BITS
     if found.fine is not None and found.starts is not None:
-        pairs = {"inputs": found.fine, "outputs": found.coarse, "starts": found.starts}
-        pairs |= {"capacity": found.fine.shape[0], "offsets": found.starts.shape[0] - 1}
+        lists = {"inputs": found.fine, "outputs": found.coarse, "starts": found.starts}
+        pairs = {**lists, "capacity": found.fine.shape[0], "offsets": found.starts.shape[0] - 1}
     kernels_on(coords).build_table(
         search={
             "outputs": coords,
@@ -195,7 +195,7 @@ def build_table(search: Search, form: str, with_pairs: bool = False, sums: Group
     if not (count and coords.shape[0]):
         for part, nothing in zip(found, (-1, _rows_of(search.outputs), 0, 0, 0, 0), strict=True):
             if part is not None:
-                part[...] = nothing
+                part[...] = nothing  # type: ignore[assignment]
         return found
     if sums.owners is not None:
         order = _rows_of(search.inputs)

@@ -2,13 +2,18 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 Axes = tuple[int, ...]
+# Optional in a schema, but a tensor wherever code reads it.
+if TYPE_CHECKING:
+    OptionalTensor = Any
+else:
+    OptionalTensor = Tensor | None
 
 INT32 = range(-(2**31), 2**31)
 # Twins and fakes need these two of csrc/interface/rules.h where nothing is compiled. A test compares them.
@@ -92,9 +97,9 @@ class Sorted(NamedTuple):
 class Groups(NamedTuple):
     """Group g has the rows `order[starts[g] : starts[g + 1]]`. In Links, all three may be None."""
 
-    order: Tensor | None  # int32 [entries], no row twice
-    starts: Tensor | None  # int32 [groups + 1]
-    owners: Tensor | None  # int32 [rows]: each row's group, or any other number if it has none
+    order: OptionalTensor  # int32 [entries], no row twice
+    starts: OptionalTensor  # int32 [groups + 1]
+    owners: OptionalTensor  # int32 [rows]: each row's group, or any other number if it has none
 
 
 class Table(NamedTuple):

@@ -49,14 +49,19 @@ def constant(number: float) -> float:
     return number
 
 
-def differ(shape: Sequence[int], expected: Sequence[int]) -> bool:
-    """Where only the values can tell, a traced program asserts that the shapes are equal as it runs."""
-    if not (_HAS_GUARDS and tracing()) or len(shape) != len(expected):
-        return tuple(shape) != tuple(expected)
-    from torch.fx.experimental.symbolic_shapes import guard_or_false
+def fails(condition: bool) -> bool:
+    """Whether a condition on sizes is false. Where only the values can tell, the program asserts it later."""
+    if not (_HAS_GUARDS and tracing()):
+        return not condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
 
-    for size, wanted in zip(shape, expected, strict=True):
-        if guard_or_false(size != wanted):
-            return True
-        torch._check(size == wanted)
+    if not guard_or_true(condition):
+        return True
+    torch._check(condition)
     return False
+
+
+def differ(shape: Sequence[int], expected: Sequence[int]) -> bool:
+    if not tracing() or len(shape) != len(expected):
+        return shape != expected
+    return any([fails(size == wanted) for size, wanted in zip(shape, expected, strict=True)])  # noqa: C419

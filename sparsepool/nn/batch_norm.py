@@ -137,7 +137,7 @@ class ConvertedNorm(SyncBatchNorm1d, SparseModule):
 _FLAT_NORMS = frozenset({nn.BatchNorm1d, nn.SyncBatchNorm, SyncBatchNorm1d, ConvertedNorm})
 _SYNCHRONISED = (SyncBatchNorm1d, nn.SyncBatchNorm)
 _NORMS = _FLAT_NORMS | {BatchNorm, SyncBatchNorm}
-_KNOWN_FORWARDS = frozenset(kind.forward for kind in _FLAT_NORMS)
+_KNOWN_FORWARDS = (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward, SyncBatchNorm1d.forward)
 
 
 def _flatten_keys(_: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
@@ -169,7 +169,8 @@ def group_name(group: Any) -> str:
         raise ValueError(
             f"rank {dist.get_rank()} is not in its norm's process_group; give it one that it is in."
         )
-    return (dist.group.WORLD if group is None else group).group_name
+    ranks: Any = dist.group.WORLD if group is None else group
+    return ranks.group_name
 
 
 def norm_of(module: nn.Module) -> Norm:

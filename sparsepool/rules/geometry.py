@@ -8,7 +8,7 @@ import torch
 
 from sparsepool.checks import INT32, check_integer
 from sparsepool.kernels.tables import Axes, Geometry
-from sparsepool.kernels.tracing import tracing
+from sparsepool.kernels.tracing import fails, tracing
 
 Sizes = int | Sequence[int]
 
@@ -75,10 +75,11 @@ def output_shape(shape: Axes, geometry: Geometry, output_padding: Axes | None = 
             (cells - 1) * stride - 2 * pad + span + 1 + extra
             for (cells, stride, pad, span), extra in zip(axes, output_padding, strict=True)
         ]
-    if tracing():
-        for cells in result:
-            torch._check_value(cells >= 1, lambda: "a layer's output grid needs a cell along each axis.")
-    elif not all(1 <= cells <= INT32.stop for cells in result):
+    if (
+        any([fails(cells >= 1) for cells in result])
+        if tracing()
+        else min(result) < 1 or max(result) > INT32.stop
+    ):
         raise ValueError(
             f"spatial_shape {shape} under kernel_size {geometry.size}, stride {geometry.stride}, padding "
             f"{geometry.padding} and dilation {geometry.dilation} gives the output grid {tuple(result)}; "

@@ -55,7 +55,6 @@ def _numpy_table(owners: np.ndarray, count: int) -> np.ndarray:
 
 def _table(owners: Tensor, count: int) -> Tensor:
     order, starts, _ = group_rows(owners.int(), count)
-    assert order is not None and starts is not None
     firsts, ends = starts.narrow(0, 0, count)[:, None], starts.narrow(0, 1, count)[:, None]
     max_active = (ends - firsts).max().item()
     if isinstance(max_active, int):
