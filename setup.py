@@ -73,7 +73,7 @@ class Module(Extension):
     def __init__(self, backend: str, commands: dict[Path, list[str]], link: list[str], *defines: str) -> None:
         super().__init__(f"sparsepool.kernels._{backend}", sources=[])
         includes = [f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))]
-        bindings = [*CXX, *COMMON, *HOST, "-O1", "-I.", *includes]
+        bindings = [*CXX, *COMMON, *HOST, "-O2", "-I.", *includes]
         bindings += [f"-DSPARSEPOOL_MODULE=_{backend}", *defines]
         self.backend = backend
         self.commands = {CSRC / "bindings" / "module.cpp": bindings, **commands}

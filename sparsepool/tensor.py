@@ -208,5 +208,5 @@ def collate(tensors: Sequence[SparseTensor]) -> SparseTensor:
         coords = x._sites.current().checked_coords()
         parts.append(torch.cat([coords[:, :1] + batch_size, coords[:, 1:]], dim=1))
         batch_size = batch_size + x.batch_size
-        shape = shape and tuple(map(torch.sym_max, shape, x.spatial_shape or ()))
+        shape = shape and tuple([max(*pair) for pair in zip(shape, x.spatial_shape or (), strict=True)])
     return on_sites(torch.cat([x.features for x in tensors]), Sites(torch.cat(parts), shape, batch_size))

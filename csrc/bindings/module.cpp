@@ -26,15 +26,42 @@ struct Target {
 py::object exported(int constant, const Target&) { return py::int_(constant); }
 
 template <typename Args>
+struct Bound {
+  void (*kernel)(const Args&, const Launch&);
+  Target target;
+
+  // A plain vectorcall, since pybind11 would copy the keywords into a dict twice.
+  static PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t positional, PyObject* names) {
+    try {
+      if (positional) throw py::type_error("sparsepool: a kernel takes its arguments by name.");
+      const auto& [kernel, target] = *static_cast<const Bound*>(PyCapsule_GetPointer(self, nullptr));
+      Args args{};
+      Unpacker(target.device).read_keywords(values, names, args);
+      CallScratch scratch(target.allocator, target.stream);
+      const py::gil_scoped_release unlocked;
+      const DeviceGuard guard(target.device);
+      kernel(args, Launch{target.device, reinterpret_cast<void*>(target.stream), target.workers, &scratch});
+    } catch (py::error_already_set& error) {
+      error.restore();
+    } catch (const py::builtin_exception& error) {
+      error.set_error();
+    } catch (const std::bad_alloc&) {
+      PyErr_NoMemory();
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return PyErr_Occurred() ? nullptr : py::none().release().ptr();
+  }
+};
+
+template <typename Args>
 py::object exported(void (*kernel)(const Args&, const Launch&), const Target& target) {
-  return py::cpp_function([kernel, target](const py::kwargs& fields) {
-    Args args{};
-    Unpacker(target.device).read_fields(fields, args);
-    CallScratch scratch(target.allocator, target.stream);
-    const py::gil_scoped_release unlocked;
-    const DeviceGuard guard(target.device);
-    kernel(args, Launch{target.device, reinterpret_cast<void*>(target.stream), target.workers, &scratch});
-  });
+  static PyMethodDef method{"kernel",
+                            reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(Bound<Args>::call)),
+                            METH_FASTCALL | METH_KEYWORDS, nullptr};
+  const py::capsule bound(new Bound<Args>{kernel, target},
+                          [](void* self) { delete static_cast<Bound<Args>*>(self); });
+  return py::reinterpret_steal<py::object>(PyCFunction_New(&method, bound.ptr()));
 }
 
 py::dict bind(int device, uintptr_t stream, int workers, py::object allocate, py::object release) {

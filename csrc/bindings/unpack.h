@@ -13,6 +13,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "bindings/dlpack.h"
 #include "interface/types.h"
 
 namespace sparsepool {
@@ -54,23 +55,44 @@ class Unpacker {
   // The device is a GPU's index, or -1 for the CPU.
   explicit Unpacker(int device) : device_(device) {}
 
+  // From the keywords of a vectorcall.
+  template <typename Struct>
+  void read_keywords(PyObject* const* values, PyObject* names, Struct& all) {
+    const Py_ssize_t count = names ? PyTuple_GET_SIZE(names) : 0;
+    const auto find = [&](py::handle name) -> PyObject* {
+      for (Py_ssize_t i = 0; i < count; ++i) {
+        if (PyTuple_GET_ITEM(names, i) == name.ptr()) return values[i];
+      }
+      return nullptr;
+    };
+    if (read_each(all, find) != count)
+      fail(py::str(py::type_id<Struct>()), "lacks some of the fields {}", py::handle(names));
+  }
+
+ private:
+  // `find` gives a field's value or null. Returns how many it found.
+  template <typename Struct, typename Find>
+  Py_ssize_t read_each(Struct& all, Find find) {
+    Py_ssize_t found = 0;
+    each_field(all, [&](py::handle name, auto& field) {
+      PyObject* const value = find(name);
+      found += value != nullptr;
+      read(name, value == Py_None ? nullptr : value, field);
+    });
+    return found;
+  }
+
   template <typename Struct>
   void read_fields(py::handle source, Struct& all) {
-    const bool is_dict = PyDict_Check(source.ptr());
-    Py_ssize_t known = 0;
-    each_field(all, [&](py::handle name, auto& field) {
-      const py::object value =
-          is_dict ? py::reinterpret_borrow<py::object>(PyDict_GetItem(source.ptr(), name.ptr()))
-                  : py::getattr(source, name);
-      known += static_cast<bool>(value);
-      read(name, value && !value.is_none() ? py::handle(value) : py::handle(), field);
-    });
-    if (is_dict && known != PyDict_Size(source.ptr())) {
+    if (!PyDict_Check(source.ptr())) {
+      py::object value;
+      read_each(all, [&](py::handle name) { return (value = py::getattr(source, name)).ptr(); });
+    } else if (read_each(all, [&](py::handle name) { return PyDict_GetItem(source.ptr(), name.ptr()); }) !=
+               PyDict_GET_SIZE(source.ptr())) {
       fail(py::str(py::type_id<Struct>()), "lacks some of the fields {}", py::list(source.attr("keys")()));
     }
   }
 
- private:
   template <typename... Parts>
   [[noreturn]] static void fail(py::handle name, const char* what, const Parts&... parts) {
     throw py::type_error("sparsepool: " + std::string(py::str(name)) + " " +
@@ -87,11 +109,16 @@ class Unpacker {
   void read(py::handle name, py::handle value, T& field) {
     if constexpr (std::is_pointer_v<T>) {
       using Element = std::remove_const_t<std::remove_pointer_t<T>>;
-      if (value) field = static_cast<T>(address_of(name, value)), check_type<Element>(name, value);
+      if (!value) return;
+      const Memory memory = memory_of(name, value);
+      check_type<Element>(name, memory.dtype);
+      field = static_cast<T>(memory.address);
     } else if constexpr (std::is_same_v<T, Floats>) {
-      if (value) field = {address_of(name, value), float_type(name, dtype_of(value))};
+      if (!value) return;
+      const Memory memory = memory_of(name, value);
+      field = {memory.address, float_type(name, memory.dtype)};
     } else if constexpr (std::is_same_v<T, bool>) {
-      field = value && value.cast<bool>();
+      field = value && (value.ptr() == Py_True || (value.ptr() != Py_False && value.cast<bool>()));
     } else if constexpr (std::is_class_v<T> && kIntsCapacity<T> == 0) {
       if (value) read_fields(value, field);
     } else if (!value) {
@@ -116,11 +143,6 @@ class Unpacker {
     fail(name, "cannot be {!r}", value);
   }
 
-  static py::object dtype_of(py::handle tensor) {
-    static const py::handle dtype = interned("dtype");
-    return py::getattr(tensor, dtype);
-  }
-
   static DType float_type(py::handle name, py::handle dtype) {
     static const py::handle known[] = {from_torch("float32"), from_torch("float16"), from_torch("bfloat16")};
     for (int i = 0; i < 3; ++i) {
@@ -135,8 +157,7 @@ class Unpacker {
   }
 
   template <typename Element>
-  void check_type(py::handle name, py::handle tensor) {
-    const py::object dtype = dtype_of(tensor);
+  void check_type(py::handle name, py::handle dtype) {
     if constexpr (std::is_void_v<Element>) {
       check_features_type(name, dtype);
     } else {
@@ -145,20 +166,51 @@ class Unpacker {
     }
   }
 
-  // A fake tensor, or any other that stands for values which it does not hold, has an address all the same.
-  static bool holds_its_values(py::handle value) {
+  struct Memory {
+    void* address;
+    py::handle dtype;  // Torch's types live for ever.
+  };
+
+  Memory memory_of(py::handle name, py::handle value) const {
     static const py::handle tensor = from_torch("Tensor"), hook = interned("__torch_dispatch__");
     static const py::handle parameter = py::object(from_torch("nn").attr("Parameter")).release();
-    const py::handle type = py::type::handle_of(value);
-    if (type.is(tensor) || type.is(parameter)) return true;
-    return py::isinstance(value, tensor) && py::getattr(type, hook).is(py::getattr(tensor, hook));
+    static const dlpack::ViewOf view_of = dlpack::view_function(tensor);
+    const py::handle type = reinterpret_cast<PyObject*>(Py_TYPE(value.ptr()));
+    // A fake tensor, or any other that stands for values which it does not hold, has an address all the same.
+    if (!type.is(tensor) && !type.is(parameter) &&
+        !(py::isinstance(value, tensor) && py::getattr(type, hook).is(py::getattr(tensor, hook)))) {
+      fail(name, "is a {}; expected a plain tensor", type);
+    }
+    if (dlpack::View view; view_of) {
+      if (view_of(value.ptr(), &view) != 0) {
+        PyErr_Clear();
+      } else if (const py::handle dtype = dtype_of(view); dtype && view.data && is_here(view)) {
+        return {view.data + view.byte_offset, dtype};
+      }
+    }
+    return memory_by_asking(name, value);
   }
 
-  void* address_of(py::handle name, py::handle tensor) const {
+  bool is_here(const dlpack::View& view) const {
+    return device_ < 0 ? view.device_type == dlpack::kCpu
+                       : view.device_type == dlpack::kCuda && view.device_index == device_;
+  }
+
+  // Null for a type that is seldom passed.
+  static py::handle dtype_of(const dlpack::View& view) {
+    static const py::handle float32 = from_torch("float32"), float16 = from_torch("float16"),
+                            bfloat16 = from_torch("bfloat16"), int32 = from_torch("int32"),
+                            int64 = from_torch("int64"), uint8 = from_torch("uint8");
+    if (view.code == dlpack::kFloat)
+      return view.bits == 32 ? float32 : view.bits == 16 ? float16 : py::handle();
+    if (view.code == dlpack::kInt) return view.bits == 32 ? int32 : view.bits == 64 ? int64 : py::handle();
+    if (view.code == dlpack::kBfloat) return bfloat16;
+    return view.code == dlpack::kUnsigned && view.bits == 8 ? uint8 : py::handle();
+  }
+
+  Memory memory_by_asking(py::handle name, py::handle tensor) const {
     static const py::handle data_ptr = interned("data_ptr"), get_device = interned("get_device"),
-                            is_cpu = interned("is_cpu"), numel = interned("numel");
-    if (!holds_its_values(tensor))
-      fail(name, "is a {}; expected a plain tensor", py::type::handle_of(tensor));
+                            is_cpu = interned("is_cpu"), numel = interned("numel"), dtype = interned("dtype");
     if (device_ < 0 ? py::getattr(tensor, is_cpu).ptr() != Py_True
                     : PyLong_AsLong(call(tensor, get_device).ptr()) != device_) {
       fail(name, "is on {}; expected {}", tensor.attr("device"),
@@ -166,7 +218,7 @@ class Unpacker {
     }
     void* const address = PyLong_AsVoidPtr(call(tensor, data_ptr).ptr());
     if (!address && call(tensor, numel).cast<int64_t>() > 0) fail(name, "has no memory");
-    return address;
+    return {address, py::getattr(tensor, dtype).ptr()};
   }
 
   int device_;

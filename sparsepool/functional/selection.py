@@ -34,6 +34,6 @@ def union(x: SparseTensor, y: SparseTensor) -> SparseTensor:
     if mine != theirs:
         raise ValueError(f"y has (axes, channels, spatial_shape) {theirs}; expected {mine}, as x has.")
 
-    coords, samples = torch.cat([x._sites.coords, y._sites.coords]), torch.sym_max(x.batch_size, y.batch_size)
+    coords, samples = torch.cat([x._sites.coords, y._sites.coords]), max(x.batch_size, y.batch_size)
     sites, groups = Sites(coords, x.spatial_shape, samples, may_repeat=True).distinct()
     return on_sites(pool_groups(torch.cat([x.features, y.features]), groups, "sum").out, sites, x._steps)

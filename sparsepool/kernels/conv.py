@@ -156,7 +156,8 @@ def conv(
     """With `backward`, the features are the output's gradient, and the result is the input's."""
     if group_count == 1:
         table = reading_of(links, backward, plain=_is_narrow(features))
-        return dense(with_sums(features, table.sums), weight, table, backward, {"bias": bias})
+        rows = with_sums(features, table.sums) if links.repeats else features
+        return dense(rows, weight, table, backward, None if bias is None else {"bias": bias})
     depthwise = groups.is_depthwise(weight.shape, group_count)
     table = reading_of(links, backward, plain=depthwise)
     features = with_sums(features, table.sums).contiguous()

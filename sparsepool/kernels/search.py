@@ -248,18 +248,21 @@ class Reading(NamedTuple):
 
 def reading_of(links: Links, backward: bool = False, plain: bool = False) -> Reading:
     """The table from the inputs to the outputs, or the other way. With `plain`, never in tiles."""
-    slots, offsets = (links.inputs if backward else links.outputs).coords.shape[0], links.geometry.offsets
-    if links.submanifold and offsets == 1:
+    inputs, outputs, table, reverse, _, sums, geometry, transposed, submanifold, repeats = links
+    onto, offsets, symmetric = inputs if backward else outputs, geometry.offsets, submanifold and not repeats
+    slots = onto.coords.shape[0]
+    if submanifold and offsets == 1:
         return Reading(None, None, None, slots, slots, 1, False, NO_GROUPS)
-    symmetric, sums = links.submanifold and not links.repeats, NO_GROUPS
-    table = links.reverse if backward and not symmetric else links.table
-    if backward and links.repeats:
-        sums = repeated_rows.run(links.inputs) if links.sums.order is None else links.sums
-    if table.neighbors is None or (plain and table.used is not None):
-        table = build_table.run(search_of(links, backward), "plain", False, sums).table
-    rows = (links.inputs if backward else links.outputs).order if table.used is None else table.rows
-    flip = symmetric and links.transposed != backward
-    return Reading(table.neighbors, rows, table.used, slots, table.neighbors.shape[1], offsets, flip, sums)  # type: ignore[union-attr]
+    if not (backward and repeats):
+        sums = NO_GROUPS
+    elif sums.order is None:
+        sums = repeated_rows.run(inputs)
+    neighbors, rows, used = reverse if backward and not symmetric else table
+    if neighbors is None or (plain and used is not None):
+        neighbors, rows, used = build_table.run(search_of(links, backward), "plain", False, sums)[:3]
+    assert neighbors is not None
+    rows, flip = onto.order if used is None else rows, symmetric and transposed != backward
+    return Reading(neighbors, rows, used, slots, neighbors.shape[1], offsets, flip, sums)
 
 
 def pair_search(links: Links) -> Search:

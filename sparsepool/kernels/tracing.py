@@ -64,4 +64,4 @@ def fails(condition: bool) -> bool:
 def differ(shape: Sequence[int], expected: Sequence[int]) -> bool:
     if not tracing() or len(shape) != len(expected):
         return shape != expected
-    return any([fails(size == wanted) for size, wanted in zip(shape, expected, strict=True)])  # noqa: C419
+    return any(fails(size == wanted) for size, wanted in zip(shape, expected, strict=True))

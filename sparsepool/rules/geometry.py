@@ -76,7 +76,7 @@ def output_shape(shape: Axes, geometry: Geometry, output_padding: Axes | None = 
             for (cells, stride, pad, span), extra in zip(axes, output_padding, strict=True)
         ]
     if (
-        any([fails(cells >= 1) for cells in result])
+        any(fails(cells >= 1) for cells in result)
         if tracing()
         else min(result) < 1 or max(result) > INT32.stop
     ):

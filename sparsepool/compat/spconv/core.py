@@ -58,6 +58,18 @@ def _as_list(spatial_shape: Any) -> Any:
     return None if spatial_shape is None else list(spatial_shape)
 
 
+_PARTS = (
+    "_indices",
+    "batch_size",
+    "indice_dict",
+    "grid",
+    "voxel_num",
+    "benchmark",
+    "force_algo",
+    "benchmark_record",
+)
+
+
 class SparseConvTensor:
     """Features `[N, C]` on `indices`, integers `[N, 1 + D]` with the batch index first.
 
@@ -82,8 +94,7 @@ class SparseConvTensor:
         enable_timer: bool = False,
         force_algo: ConvAlgo | None = None,
     ) -> None:
-        self._features = features
-        self.indices = indices
+        self._features, self._indices = features, Indices(indices)
         self.spatial_shape: Any = (
             None if spatial_shape is None else [_as_int(cells) for cells in spatial_shape]
         )
@@ -134,7 +145,11 @@ class SparseConvTensor:
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
         """Other features with the same indices, keys and tables."""
         other = object.__new__(SparseConvTensor)
-        other.__dict__.update(self.__dict__)
+        if torch.compiler.is_dynamo_compiling():  # It can neither list nor replace a `__dict__`.
+            for name in _PARTS:
+                setattr(other, name, getattr(self, name))
+        else:
+            other.__dict__ = self.__dict__.copy()
         other._features, other.spatial_shape = feature, _as_list(self.spatial_shape)
         return other
 
