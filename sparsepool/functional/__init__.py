@@ -4,6 +4,7 @@ from sparsepool.functional.active_pooling import active_pooling, broadcast
 from sparsepool.functional.batch_norm import batch_norm
 from sparsepool.functional.conv import conv, conv_transpose, inverse_conv, submanifold_conv
 from sparsepool.functional.focal_loss import sigmoid_focal_loss, softmax_focal_loss
+from sparsepool.functional.instance_norm import instance_norm
 from sparsepool.functional.interpolation import interpolate
 from sparsepool.functional.local_response_norm import local_response_norm
 from sparsepool.functional.lovasz_softmax_loss import lovasz_softmax_loss
@@ -18,6 +19,7 @@ __all__ = [
     "broadcast",
     "conv",
     "conv_transpose",
+    "instance_norm",
     "interpolate",
     "inverse_conv",
     "local_response_norm",

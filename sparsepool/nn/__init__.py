@@ -22,6 +22,7 @@ from sparsepool.nn.conv import (
     SubmanifoldConv4d,
 )
 from sparsepool.nn.focal_loss import FocalLoss
+from sparsepool.nn.instance_norm import InstanceNorm
 from sparsepool.nn.local_response_norm import LocalResponseNorm
 from sparsepool.nn.module import SparseModule
 from sparsepool.nn.pooling import (
@@ -61,6 +62,7 @@ __all__ = [
     "ConvTranspose3d",
     "ConvTranspose4d",
     "FocalLoss",
+    "InstanceNorm",
     "InverseConv1d",
     "InverseConv2d",
     "InverseConv3d",
