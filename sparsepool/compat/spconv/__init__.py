@@ -1,7 +1,7 @@
 """A stand-in for `spconv.pytorch` 2.3 on our kernels. After `install()`, `import spconv.pytorch` gives it."""
 
+from sparsepool.compat._installing import SPCONV
 from sparsepool.compat.spconv import conv, core, functional, identity, modules, ops, pool, tables, utils
-from sparsepool.compat.spconv._installing import install
 from sparsepool.compat.spconv.conv import (
     SparseConv1d,
     SparseConv2d,
@@ -45,6 +45,8 @@ from sparsepool.compat.spconv.pool import (
     SparseMaxPool4d,
 )
 from sparsepool.compat.spconv.tables import AddTable, ConcatTable, JoinTable
+
+install = SPCONV.install
 
 __all__ = [
     "AddTable",
