@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -10,13 +11,20 @@ from torch.nn.modules.batchnorm import _NormBase
 from sparsepool import functional
 from sparsepool.checks import check_choice, check_floats, check_integer, check_number
 from sparsepool.functional.batch_norm import apply_norm
-from sparsepool.functional.focal_loss import REDUCTIONS
+from sparsepool.functional.focal_loss import REDUCTIONS, _check_labels
 from sparsepool.kernels.batch_norm import Norm
 from sparsepool.nn.batch_norm import group_name, norm_of
 from sparsepool.nn.module import SparseModule
 from sparsepool.tensor import SparseTensor, features_of
 
-__all__ = ["PSAMask", "SoftmaxFocalLoss", "SyncBatchNorm", "softmax_focal_loss"]
+__all__ = [
+    "PSAMask",
+    "SigmoidFocalLoss",
+    "SoftmaxFocalLoss",
+    "SyncBatchNorm",
+    "sigmoid_focal_loss",
+    "softmax_focal_loss",
+]
 
 
 # Not a _BatchNorm, so that torch's convert_sync_batchnorm leaves it alone, as it does mmcv's.
@@ -77,9 +85,31 @@ def softmax_focal_loss(
     return functional.softmax_focal_loss(input, target, gamma, alpha, weight, "sum") / max(target.numel(), 1)
 
 
-class SoftmaxFocalLoss(SparseModule):
-    """`softmax_focal_loss` as a module."""
+def sigmoid_focal_loss(
+    input: Tensor | SparseTensor,
+    target: Tensor,
+    gamma: float = 2.0,
+    alpha: float = 0.25,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """Each class against the rest, for logits `[N, C]` and labels `[N]`. The mean divides by N.
 
+    A label that is no class, such as C, is background. `weight` scales a row by its label's entry, and
+    background by 1.
+    """
+    logits, reduction = features_of("input", input), check_choice("reduction", reduction, REDUCTIONS)
+    if logits.ndim != 2:
+        raise ValueError(f"input is {list(logits.shape)}; expected [N, C].")
+    _check_labels(logits, target, weight)
+    is_class = target[:, None] == torch.arange(logits.shape[1], device=target.device)
+    loss = functional.sigmoid_focal_loss(logits, is_class.to(logits.dtype), alpha, gamma)
+    if weight is not None:
+        loss = loss * (is_class * weight).sum(1, keepdim=True).where(is_class.any(1, keepdim=True), 1)
+    return loss if reduction == "none" else loss.sum() / (max(len(loss), 1) if reduction == "mean" else 1)
+
+
+class _FocalLoss(SparseModule):
     weight: Tensor | None
 
     def __init__(
@@ -89,11 +119,22 @@ class SoftmaxFocalLoss(SparseModule):
         self.gamma, self.alpha, self.reduction = gamma, alpha, reduction
         self.register_buffer("weight", None if weight is None else check_floats("weight", weight))
 
+    def extra_repr(self) -> str:
+        return f"gamma={self.gamma}, alpha={self.alpha}, reduction={self.reduction!r}"
+
+
+class SoftmaxFocalLoss(_FocalLoss):
+    """`softmax_focal_loss` as a module."""
+
     def forward(self, input: Tensor | SparseTensor, target: Tensor) -> Tensor:
         return softmax_focal_loss(input, target, self.gamma, self.alpha, self.weight, self.reduction)
 
-    def extra_repr(self) -> str:
-        return f"gamma={self.gamma}, alpha={self.alpha}, reduction={self.reduction!r}"
+
+class SigmoidFocalLoss(_FocalLoss):
+    """`sigmoid_focal_loss` as a module."""
+
+    def forward(self, input: Tensor | SparseTensor, target: Tensor) -> Tensor:
+        return sigmoid_focal_loss(input, target, self.gamma, self.alpha, self.weight, self.reduction)
 
 
 class PSAMask(nn.Module):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sparsepool.checks import check_choice, check_floats, check_module
 from sparsepool.nn.conv import Convolution, _SubmanifoldConv
+from sparsepool.nn.instance_norm import InstanceNorm
 
 __all__ = ["convert", "from_minkowski", "from_sparseconvnet", "from_spconv", "from_torchsparse"]
 
@@ -47,13 +48,22 @@ def from_minkowski(weight: Tensor, layer: Convolution) -> Tensor:
     return _from_matrices(weight, layer, first_axis_fastest=True)
 
 
-def from_torchsparse(weight: Tensor, layer: Convolution) -> Tensor:
-    """The `kernel` of a TorchSparse `Conv3d`, transposed or not."""
+def from_torchsparse(weight: Tensor, layer: Convolution, *, before_2_1: bool = False) -> Tensor:
+    """The `kernel` of a TorchSparse `Conv3d`, transposed or not.
+
+    Release 2.1 changed even submanifold kernels and dilation, so those need `before_2_1`.
+    """
     out, *kernel, channels = _shape_of(layer)
     offsets = math.prod(kernel)
     if layer.groups > 1 or len(kernel) != 3:
         raise ValueError(f"layer has {layer.groups} groups and {len(kernel)} axes; TorchSparse has 1 and 3.")
     _check_weight(weight, layer, [offsets, channels, out], *[[channels, out]] * (offsets == 1))
+    is_even = isinstance(layer, _SubmanifoldConv) and not offsets % 2
+    if not before_2_1 and (is_even or max(getattr(layer, "dilation", [1])) > 1):
+        raise ValueError(
+            f"{layer} has {'an even submanifold kernel' if is_even else 'dilation'}, which TorchSparse 2.1 "
+            "treats otherwise than we do. For a checkpoint of an earlier release, pass before_2_1=True."
+        )
     return _from_matrices(weight, layer, first_axis_fastest=offsets % 2 == 1)
 
 
@@ -72,8 +82,8 @@ def convert(
 ) -> dict[str, Tensor]:
     """A checkpoint that `model` can load, from one whose modules have the same names.
 
-    It converts each convolution's `weight` or `kernel`, flattens its bias, and takes the `bn` out of the keys
-    of MinkowskiEngine's batch norms. All else is passed on, so that strict loading reports what is left over.
+    It converts each convolution's `weight` or `kernel`, flattens its bias, and takes MinkowskiEngine's inner
+    `bn`, `linear` and `module` out of the keys. All else is passed on, for strict loading to report.
     """
     if not isinstance(state_dict, Mapping):
         raise TypeError(
@@ -85,7 +95,7 @@ def convert(
     converted = {}
     for key, value in state_dict.items():
         *path, name = key.split(".")
-        if path[-1:] == ["bn"] and ".".join(path) not in modules:
+        if path[-1:] in (["bn"], ["linear"], ["module"]) and ".".join(path) not in modules:
             path.pop()
         if isinstance(layer := modules.get(".".join(path)), Convolution):
             if name in ("weight", "kernel"):
@@ -95,6 +105,8 @@ def convert(
                     raise ValueError(f"{key}: {error}") from None
             elif name == "bias":
                 value = value.flatten()
+        elif isinstance(layer, InstanceNorm):
+            value = value.flatten()
         converted[".".join([*path, name])] = value
     return converted
 

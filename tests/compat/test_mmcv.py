@@ -53,3 +53,14 @@ def test_bad_modes():
         mmcv.SyncBatchNorm(4, stats_mode="n")
     with pytest.raises(ValueError, match="psa_type"):
         mmcv.PSAMask("gather", 3)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+def test_sigmoid_focal_loss_takes_labels_with_a_background(device, reduction):
+    logits, target, weight = torch.randn(4, 3), torch.tensor([2, 3, 0, 1]), torch.tensor([2.0, 3, 5])
+    p, is_class = logits.double().sigmoid(), torch.eye(4)[target, :3] > 0
+    expected = -torch.where(is_class, 0.3 * (1 - p) ** 1.5 * p.log(), 0.7 * p**1.5 * (1 - p).log())
+    expected = expected * torch.tensor([[5], [1], [2], [3]])
+    layer = mmcv.SigmoidFocalLoss(1.5, 0.3, weight, reduction).to(device)
+    reduced = {"none": expected, "sum": expected.sum(), "mean": expected.sum() / 4}[reduction]
+    assert_close(layer(logits.to(device), target.to(device)), reduced)

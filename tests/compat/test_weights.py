@@ -10,7 +10,7 @@ from spconv_cases import in_site_order
 from tolerance import assert_close
 
 import sparsepool as sp
-from sparsepool.compat import weights
+from sparsepool.compat import minkowski, weights
 
 SHAPE = (6, 7, 8)
 
@@ -181,3 +181,22 @@ def test_what_cannot_be_converted_is_refused(converter, shape, layer, message):
 def test_layer_must_be_ours():
     with pytest.raises(TypeError, match="layer is a Conv3d; expected a convolution of sparsepool"):
         weights.from_minkowski(torch.zeros(27, 1, 1), torch.nn.Conv3d(1, 1, 3))
+
+
+@pytest.mark.parametrize("options", [{"kernel_size": 2}, {"kernel_size": 3, "dilation": 2}])
+def test_torchsparses_changed_layers_need_the_release(options):
+    layer = sp.nn.SubmanifoldConv3d(3, 4, **options)
+    kernel = torch.randn(options["kernel_size"] ** 3, 3, 4)
+    with pytest.raises(ValueError, match="before_2_1"):
+        weights.from_torchsparse(kernel, layer)
+    assert torch.equal(weights.from_torchsparse(kernel, layer, before_2_1=True)[:, 0, 0, 0], kernel[0].T)
+
+
+def test_minkowskis_wrapped_layers_lose_their_inner_names():
+    theirs = torch.nn.Sequential(
+        minkowski.MinkowskiInstanceNorm(3), minkowski.MinkowskiLinear(3, 4), minkowski.MinkowskiPReLU(4, 0.7)
+    )
+    ours = sp.nn.Sequential(sp.nn.InstanceNorm(3, 1e-8), torch.nn.Linear(3, 4), torch.nn.PReLU(4))
+    ours.load_state_dict(weights.convert(theirs.state_dict(), ours, weights.from_minkowski))
+    x = random_tensor(50, 3, SHAPE).to(torch.float32)
+    assert_close(ours(x).features, theirs(minkowski.SparseTensor(x.features, x.coords)).F)
