@@ -1,33 +1,8 @@
-"""Standing in under spconv's name. Each test has a process of its own, since that cannot be undone."""
+"""Standing in under spconv's name."""
 
-import os
-import subprocess
-import sys
 import textwrap
-import venv
-from pathlib import Path
 
-import pytest
-
-import sparsepool
-from sparsepool.compat import spconv
-
-PATHS = [str(Path(sparsepool.__file__).parents[1]), *filter(None, sys.path)]
-
-
-def run(*arguments, python=sys.executable):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(PATHS)}
-    result = subprocess.run(
-        [python, *arguments],
-        cwd=Path(__file__).parent,
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout.strip()
-
+from processes import run
 
 FRAMEWORK = """
     import importlib.util
@@ -76,6 +51,16 @@ FRAMEWORK = """
         spconv.constants.SPCONV_USE_DIRECT_TABLE = False
         assert importlib.util.find_spec("spconv") and importlib.util.find_spec("spconv.pytorch")
 
+        from spconv import SparseConvTensor, SubMConv3d
+        from spconv.utils import VoxelGeneratorV2
+
+        cloud = np.array([[3.5, 1.5, 0.5, 7], [9, 9, 9, 9], [3.2, 1.2, 0.2, 1]], np.float32)
+        generator = VoxelGeneratorV2([1, 1, 1], [0, 0, 0, 4, 3, 2], 3)
+        made = generator.generate(cloud)
+        assert generator.grid_size.tolist() == [4, 3, 2] and made["coordinates"].tolist() == [[0, 1, 3]]
+        assert made["voxels"][0, :, 3].tolist() == [7, 1, 0] and made["num_points_per_voxel"].tolist() == [2]
+        assert issubclass(SubMConv3d, ours.SubMConv3d) and SparseConvTensor is ours.SparseConvTensor
+
         import spconv.pytorch as spconv
         from spconv.core import ConvAlgo
         from spconv.pytorch import functional, ops
@@ -96,26 +81,3 @@ def test_install_serves_a_framework_and_its_spawned_workers(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(textwrap.dedent(FRAMEWORK))
     assert run(script) == "4.0 [[0, 0, 1, 3]] [1, 4, 2, 3, 4]"
-
-
-def test_install_refuses_to_mix_with_spconv(monkeypatch):
-    monkeypatch.setitem(sys.modules, "spconv", pytest)
-    before = list(sys.path)
-    with pytest.raises(RuntimeError, match="imported already"):
-        spconv.install()
-    assert sys.path == before
-
-
-def test_an_environment_can_be_switched_over_and_back(tmp_path):
-    venv.create(tmp_path, symlinks=True)
-    python = tmp_path / "bin" / "python"
-    probe = (
-        "import sys; from importlib.util import find_spec; "
-        "print('torch' in sys.modules, getattr(find_spec('spconv'), 'origin', None))"
-    )
-    before = run("-c", probe, python=python)
-    run("-m", "sparsepool.compat.spconv", "enable", python=python)
-    assert run("-c", probe, python=python) == f"False {Path(spconv.__file__).parent}/_path/spconv/__init__.py"
-    assert run("-c", "import spconv.pytorch as s; print(s.__name__)", python=python) == spconv.__name__
-    run("-m", "sparsepool.compat.spconv", "disable", python=python)
-    assert run("-c", probe, python=python) == before

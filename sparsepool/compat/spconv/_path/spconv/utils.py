@@ -1,8 +1,9 @@
-"""spconv's voxelisers for NumPy arrays, which come and go wrapped as `cumm.tensorview` tensors."""
+"""spconv's voxelisers for NumPy arrays. Those of 2.x wrap them as `cumm.tensorview` tensors."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 from cumm import tensorview
 
 from sparsepool.compat.spconv.utils import PointToVoxel
@@ -54,3 +55,47 @@ class Point2VoxelCPU3d(_Point2VoxelCPU):
 
 class Point2VoxelCPU4d(_Point2VoxelCPU):
     _dims = 4
+
+
+class VoxelGenerator:
+    """The voxeliser of spconv 1.x, for any number of columns after x, y and z."""
+
+    def __init__(
+        self,
+        voxel_size: Sequence[float],
+        point_cloud_range: Sequence[float],
+        max_num_points: int,
+        max_voxels: int = 20000,
+        full_mean: bool = False,
+        block_filtering: bool = False,
+        **block_options: Any,
+    ) -> None:
+        for name, value in ("full_mean", full_mean), ("block_filtering", block_filtering):
+            if value:
+                raise NotImplementedError(f"{name}=True of spconv 1.x is not supported.")
+        self.voxel_size = np.array(voxel_size, np.float32)
+        self.point_cloud_range = np.array(point_cloud_range, np.float32)
+        self.max_num_points_per_voxel, self._max_voxels = max_num_points, max_voxels
+        self.grid_size = np.array(self._voxelizer(len(voxel_size), None).grid_size[::-1])
+
+    def _voxelizer(self, columns: int, max_voxels: int | None) -> PointToVoxel:
+        limits = columns, max_voxels or self._max_voxels, self.max_num_points_per_voxel
+        return PointToVoxel(self.voxel_size.tolist(), self.point_cloud_range.tolist(), *limits)
+
+    def generate(self, points: np.ndarray, max_voxels: int | None = None) -> Any:
+        """The voxels, their indices and their point counts, as `PointToVoxel` gives them."""
+        cloud = as_tensor("points", points)
+        return tuple(part.numpy() for part in self._voxelizer(cloud.shape[-1], max_voxels)(cloud))
+
+
+class VoxelGeneratorV2(VoxelGenerator):
+    def generate(self, points: np.ndarray, max_voxels: int | None = None) -> Any:
+        voxels, coordinates, counts = super().generate(points, max_voxels)
+        is_filled = np.arange(voxels.shape[1]) < counts[:, None]
+        return {
+            "voxels": voxels,
+            "coordinates": coordinates,
+            "num_points_per_voxel": counts,
+            "voxel_point_mask": is_filled[..., None].astype(voxels.dtype),
+            "voxel_num": len(voxels),
+        }
