@@ -209,8 +209,7 @@ def sparseconvnet_chain(scn, seed, device="cpu"):
     found["input sites"] = x.get_spatial_locations().short()
     found["dense"] = scn.SparseToDense(dims, y.features.shape[1])(y).flatten(3).sum(3)
     found["evaluated"] = net.eval()(x).features[ascending(y.get_spatial_locations())]
-    if mode > 2:
-        found["points"] = scn.OutputLayer(dims)(x)
+    found["points"] = scn.OutputLayer(dims)(x)
     return found
 
 

@@ -173,6 +173,17 @@ def test_a_network_follows_float64_in_float32_and_under_autocast(device):
     assert_close(half, expected, torch.bfloat16)  # Nine layers, each of which rounds to float16.
 
 
+def test_a_network_compiles_as_one_graph():
+    net = network().eval()
+
+    def run(features, coords):
+        return net(ME.SparseTensor(features, coords)).F
+
+    x = scan()
+    inputs = torch.cat([x.F, -x.F[:9]]), torch.cat([x.C, x.C[:9]])
+    assert_close(torch.compile(run, backend="eager", fullgraph=True)(*inputs), net(x).F)
+
+
 def step_of_rank():
     net = ME.MinkowskiSyncBatchNorm.convert_sync_batchnorm(network())
     wrapped = torch.nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)

@@ -30,10 +30,10 @@ def test_padded_batches_come_back(device):
     assert scn.BLOutputLayer(2)(x)[..., 0].tolist() == [[3, 3, 0], [4, 0, 0]]
 
 
-@pytest.mark.parametrize(("mode", "kept"), [(1, 1), (2, 3)])
-def test_every_point_gets_its_sites_row(mode, kept):
+@pytest.mark.parametrize(("mode", "rows"), [(1, [1, 2, 0]), (2, [0, 2, 3]), (3, [4, 2, 4])])
+def test_a_point_gets_its_sites_row_unless_it_was_dropped(mode, rows):
     x = scn.InputLayer(1, 4, mode)([torch.tensor([[2], [0], [2]]), torch.tensor([[1.0], [2], [3]])])
-    assert scn.OutputLayer(1)(x)[:, 0].tolist() == [kept, 2, kept]
+    assert scn.OutputLayer(1)(x)[:, 0].tolist() == rows
 
 
 def test_input_spatial_size_runs_the_layers_backwards():

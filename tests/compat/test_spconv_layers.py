@@ -418,7 +418,6 @@ def test_a_layer_checks_the_tensor_that_it_takes(layer, x, error, message):
         (lambda: spconv.SparseConv3d(1, 1, (3, 3)), ValueError, "kernel_size"),
         (lambda: spconv.conv.SparseConvolution(1, 1, 1, act_type="ReLU"), ValueError, "act_type"),
         (lambda: spconv.pool.SparseMaxPool(1, subm=True), ValueError, "subm"),
-        (lambda: edited(features=torch.zeros(3, 1)), ValueError, "replace_feature"),
     ],
 )
 def test_bad_arguments(act, error, message):

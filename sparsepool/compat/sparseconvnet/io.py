@@ -11,6 +11,7 @@ from sparsepool.compat._points import gather, points_on
 from sparsepool.compat.sparseconvnet.containers import _KeepsSize
 from sparsepool.compat.sparseconvnet.tensor import Metadata, SparseConvNetTensor, _axes, _checked
 from sparsepool.compat.sparseconvnet.utils import toLongTensor
+from sparsepool.kernels.indexing import positions
 from sparsepool.rules.sites import make_sites
 from sparsepool.tensor import check_features
 
@@ -46,7 +47,7 @@ class InputLayer(nn.Module):
         check_features(features, coords)
         sites = make_sites(coords, size, allow_repeats=self.mode > 0)
         sites.batch_size = torch.sym_max(sites.batch_size, int(samples))
-        metadata._points, metadata._input_size = points_on(sites), size
+        metadata._points, metadata._input_size, metadata._input_mode = points_on(sites), size, self.mode
         metadata._sets[size] = metadata._points.sites
         merged = metadata._points.merge(features, _REDUCTIONS[self.mode])
         return SparseConvNetTensor(merged, metadata, self.spatial_size)
@@ -70,7 +71,7 @@ class BLInputLayer(InputLayer):
 
 
 class OutputLayer(nn.Module):
-    """The row of each input point's site."""
+    """The row of each input point's site, or 0 for a point that mode 1 or 2 dropped."""
 
     def __init__(self, dimension: int) -> None:
         super().__init__()
@@ -84,7 +85,12 @@ class OutputLayer(nn.Module):
             )
         if metadata._points.groups is None:
             return x.features
-        return gather(x.features, metadata._points.rows().to(x.features.device))
+        rows = metadata._points.rows()
+        if metadata._input_mode < 3:
+            numbers = positions(rows)
+            kept = metadata._points.merge(numbers, _REDUCTIONS[metadata._input_mode])
+            rows = rows.where(kept[rows] == numbers, -1)
+        return gather(x.features, rows.to(x.features.device))
 
 
 class BLOutputLayer(OutputLayer):

@@ -22,6 +22,7 @@ class Metadata:
 
     _points: Points  # Of the input.
     _input_size: Axes
+    _input_mode: int
     _is_point: Tensor | None = None  # For a `BLInputLayer`, which of `[B, L]` are no padding.
 
     def __init__(self, dimension: int) -> None:

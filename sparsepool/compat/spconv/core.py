@@ -115,8 +115,8 @@ class SparseConvTensor:
         return self._features
 
     @features.setter
-    def features(self, _: Tensor) -> None:
-        raise ValueError("features cannot be assigned, as in spconv; write x = x.replace_feature(features).")
+    def features(self, features: Tensor) -> None:
+        self._features = features
 
     @property
     def indices(self) -> Tensor:
