@@ -71,6 +71,7 @@ class PointToVoxel:
         pc, room = pc.detach(), self.max_num_points_per_voxel
         inside, coords = self._cells(pc)
         sites, (order, starts, _) = Sites(coords, None, 1, may_repeat=True, check=False).distinct()
+        assert order is not None and starts is not None
         kept = order[starts[:-1]].argsort()[: self.max_num_voxels]
         firsts, sizes = starts[kept], starts.diff()
         counts = sizes[kept].clamp(max=room)
