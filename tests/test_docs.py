@@ -81,7 +81,8 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"^\| \[.*?\]\((.*?)\)", text_of("README.md"), re.MULTILINE)) == set(PAGES[1:])
+    table = text_of("README.md").partition("## Manual")[2]
+    assert set(re.findall(r"\]\((.*?)\)", table)) == set(PAGES[1:])
 
 
 def test_the_architecture_names_files_that_exist():

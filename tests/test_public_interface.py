@@ -6,11 +6,13 @@ After adding to the interface, renew the file with `PYTHONPATH=. python tests/te
 import ast
 import dataclasses
 import enum
+import functools
 import importlib
 import inspect
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -32,6 +34,8 @@ MODULES = [
     ".compat.weights",
     ".compat.spconv",
     ".compat.spconv.ops",
+    ".compat.minkowski",
+    ".compat.sparseconvnet",
 ]
 # Users do not build these, so their constructors are no part of the interface.
 FROM_FUNCTIONS = (sp.rules.Rulebook, segment.Model)
@@ -76,7 +80,8 @@ def describe(name, thing):
         own = (is_ours(thing.__init__) or dataclasses.is_dataclass(thing)) and thing not in FROM_FUNCTIONS
         arguments = signature(thing.__init__, 1) if own else ""
         return [name + arguments, *(f"  .{member}" for member in members(thing))]
-    return [name + signature(thing) if inspect.isfunction(thing) else name]
+    is_function = isinstance(thing, types.FunctionType | types.MethodType | functools.partial)
+    return [name + signature(thing) if is_function else name]
 
 
 def listing():
