@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparsepool.checks import FLOATS, check_channels, check_floats, check_size, check_tensor
 from sparsepool.kernels.sites import check_equal_sites, true_places
-from sparsepool.kernels.tracing import differ, tracing
+from sparsepool.kernels.tracing import differ, tracing, uses_sites
 from sparsepool.rules.geometry import MAX_DIMS
 from sparsepool.rules.sites import Sites, Step, make_sites
 
@@ -49,6 +49,7 @@ class SparseTensor:
     _sites: Sites
     _steps: tuple[Step, ...]  # The way back up, for inverse layers.
 
+    @uses_sites
     def __init__(
         self,
         features: Tensor,
@@ -98,6 +99,7 @@ class SparseTensor:
         """A copy in page-locked memory, as DataLoader makes with `pin_memory=True`."""
         return self._moved(self.features.pin_memory(), Tensor.pin_memory)
 
+    @uses_sites
     def _moved(self, features: Tensor, move: Callable[[Tensor], Tensor]) -> "SparseTensor":
         steps = tuple([Step(geometry, sites.on(move(sites.coords))) for geometry, sites in self._steps])
         return on_sites(features, self._sites.on(move(self._sites.coords)), steps)
@@ -111,6 +113,7 @@ class SparseTensor:
             raise ValueError(f"the operands of + must have equal channel counts, got {channels}.")
         return on_sites(self.features + theirs, self._sites, self._steps)
 
+    @uses_sites
     def dense(self) -> Tensor:
         """`[B, C, *spatial_shape]`, with 0 where no site is active."""
         if self.spatial_shape is None:
@@ -191,6 +194,7 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
     return on_sites(torch.cat(parts, dim=1), first._sites, first._steps)
 
 
+@uses_sites
 def collate(tensors: Sequence[SparseTensor]) -> SparseTensor:
     """Join the samples of tensors into one batch, in order. Its grid is the least that holds theirs."""
     _check_tensors(tensors)

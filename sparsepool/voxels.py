@@ -20,7 +20,7 @@ from sparsepool.checks import (
 from sparsepool.kernels.active_pooling import pool_groups
 from sparsepool.kernels.sites import sort_sites
 from sparsepool.kernels.tables import Groups, Sorted
-from sparsepool.kernels.tracing import differ
+from sparsepool.kernels.tracing import differ, uses_sites
 from sparsepool.kernels.voxels import cells_of_points, commonest_labels
 from sparsepool.rules.arrays import as_integers, as_tensor
 from sparsepool.rules.geometry import MAX_DIMS
@@ -44,6 +44,7 @@ class Voxels:
         return Voxels(self.tensor.pin_memory(), self.inverse.pin_memory(), labels)
 
 
+@uses_sites
 def voxelize(
     points: Tensor | np.ndarray,
     features: Tensor | np.ndarray,
@@ -95,6 +96,7 @@ def voxelize(
     return Voxels(on_sites(merged(features, groups, reduce), sites), inverse, votes)
 
 
+@uses_sites
 def coalesce(
     features: Tensor,
     coords: Tensor,

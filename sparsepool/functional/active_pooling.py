@@ -12,7 +12,7 @@ from sparsepool.functional.derivatives import derivative
 from sparsepool.kernels import active_pooling as ops
 from sparsepool.kernels.indexing import positions, searchsorted
 from sparsepool.kernels.tables import Groups
-from sparsepool.kernels.tracing import differ, tracing
+from sparsepool.kernels.tracing import differ, tracing, uses_sites
 from sparsepool.rules.arrays import as_integers
 from sparsepool.tensor import SparseTensor, check_sparse, features_of
 
@@ -31,6 +31,7 @@ def _(
     return (ops.pool_groups(grad, groups, mode).out if winners is None else ops.at_winners(grad, winners),)
 
 
+@uses_sites
 def active_pooling(
     features: Tensor | SparseTensor, table: Tensor | np.ndarray | str | None = None, mode: str = "mean"
 ) -> Tensor:
@@ -55,6 +56,7 @@ def active_pooling(
     return ops.pool_groups(values, features._sites.current().samples(), mode).out
 
 
+@uses_sites
 def broadcast(pooled: Tensor, x: SparseTensor) -> SparseTensor:
     """Give each site of `x` its sample's row of `pooled`, which is `[B, C]` for any C."""
     check_floats("pooled", pooled)

@@ -17,7 +17,7 @@ from sparsepool.kernels.active_pooling import pool_groups, spread_groups
 from sparsepool.kernels.backends import KERNEL_DTYPES, serves
 from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.tables import Axes, Groups
-from sparsepool.kernels.tracing import exporting, exporting_to_onnx, tracing, transforming
+from sparsepool.kernels.tracing import exporting, exporting_to_onnx, tracing, transforming, uses_sites
 from sparsepool.rules.geometry import Sizes, strided_geometry, submanifold_geometry
 from sparsepool.rules.links import plan
 from sparsepool.rules.sites import Sites
@@ -61,7 +61,7 @@ def convolve(
     if traced:
         twin_alone = transforming() or exporting_to_onnx()
         wanted = ops.Wanted("plain") if twin_alone else ops.wanted_by(shape, groups, dtype, is_cuda, needs)
-    elif inputs is outputs:
+    elif inputs.coords is outputs.coords:
         wanted = ops.wanted_when_shared(shape, groups, dtype, is_cuda, needs)
     else:
         rows = outputs.coords.shape[0], inputs.coords.shape[0]
@@ -93,7 +93,7 @@ def _over_repeats(
     features: Tensor, inputs: Sites, outputs: Sites, learns: bool
 ) -> tuple[Tensor, Sites, Sites, Groups | None]:
     """The features and the sites to convolve between, and the rows that then share each result."""
-    if inputs is outputs:
+    if inputs.coords is outputs.coords:
         if learns:  # Its host read costs least at the first layer, before much is queued.
             inputs.repeated_rows()
         return features, inputs, outputs, None
@@ -156,6 +156,7 @@ def _along(route: Route, x: SparseTensor, weight: Tensor, bias: Tensor | None, g
     return on_sites(convolve(x.features, weight, route, bias=bias, groups=groups), route.outputs, route.steps)
 
 
+@uses_sites
 def submanifold_conv(
     x: SparseTensor, weight: Tensor, bias: Tensor | None = None, dilation: Sizes = 1, groups: int = 1
 ) -> SparseTensor:
@@ -165,6 +166,7 @@ def submanifold_conv(
     return _along(route, x, weight, bias, groups)
 
 
+@uses_sites
 def conv(
     x: SparseTensor,
     weight: Tensor,
@@ -180,6 +182,7 @@ def conv(
     return _along(route, x, weight, bias, groups)
 
 
+@uses_sites
 def inverse_conv(
     x: SparseTensor, weight: Tensor, bias: Tensor | None = None, groups: int = 1
 ) -> SparseTensor:
@@ -188,6 +191,7 @@ def inverse_conv(
     return _along(routes.inverse_route(x, size), x, weight, bias, groups)
 
 
+@uses_sites
 def conv_transpose(
     x: SparseTensor,
     weight: Tensor,

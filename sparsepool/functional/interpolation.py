@@ -11,13 +11,14 @@ from sparsepool.checks import check_device, check_floats
 from sparsepool.functional.derivatives import derivative
 from sparsepool.kernels.interpolation import blend, corner_products, corner_rows, splat
 from sparsepool.kernels.precision import sum_type, widened
-from sparsepool.kernels.tracing import differ, fails
+from sparsepool.kernels.tracing import differ, fails, uses_sites
 from sparsepool.rules.arrays import as_integers, as_tensor
 from sparsepool.tensor import SparseTensor, check_sparse
 
 Gradients = tuple[Tensor | None, Tensor | None]
 
 
+@uses_sites
 def interpolate(
     x: SparseTensor, points: Tensor | np.ndarray, batch: Tensor | np.ndarray | None = None
 ) -> Tensor:

@@ -15,7 +15,7 @@ from sparsepool.kernels.conv import Wanted
 from sparsepool.kernels.precision import widened
 from sparsepool.kernels.search import reading_of
 from sparsepool.kernels.tables import Links
-from sparsepool.kernels.tracing import exporting
+from sparsepool.kernels.tracing import exporting, uses_sites
 from sparsepool.rules.geometry import Sizes, strided_geometry
 from sparsepool.rules.links import plan
 from sparsepool.tensor import SparseTensor, check_sparse, on_sites
@@ -55,6 +55,7 @@ def _along(route: Route, x: SparseTensor, mode: str) -> SparseTensor:
     return on_sites(pool(check_floats("x", x.features), route, mode), route.outputs, route.steps)
 
 
+@uses_sites
 def _pool_windows(
     mode: str, x: SparseTensor, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes
 ) -> SparseTensor:
@@ -85,6 +86,7 @@ def sum_pool(
     return _pool_windows("sum", x, kernel_size, stride, padding, dilation)
 
 
+@uses_sites
 def unpool(x: SparseTensor) -> SparseTensor:
     """Back over the last strided layer: each of its input sites sums the sites whose window held it."""
     check_sparse("x", x)

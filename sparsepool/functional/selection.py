@@ -6,11 +6,12 @@ from torch import Tensor
 from sparsepool.checks import check_device, check_floats, check_tensor
 from sparsepool.kernels.active_pooling import pool_groups
 from sparsepool.kernels.sites import true_places
-from sparsepool.kernels.tracing import differ
+from sparsepool.kernels.tracing import differ, uses_sites
 from sparsepool.rules.sites import Sites
 from sparsepool.tensor import SparseTensor, check_sparse, on_sites
 
 
+@uses_sites
 def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
     """The rows of `x` where `keep`, bool `[N]`, is true, in their order. Counting them is a host read."""
     check_sparse("x", x)
@@ -24,6 +25,7 @@ def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
     return on_sites(x.features.index_select(0, rows), sites, x._steps)
 
 
+@uses_sites
 def union(x: SparseTensor, y: SparseTensor) -> SparseTensor:
     """`x + y` on every site that is active in either, sorted. They must be on the same grid."""
     for name, operand in ("x", x), ("y", y):

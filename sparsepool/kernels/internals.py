@@ -53,6 +53,8 @@ process_group_named: Callable[[str], Any] = _private(
     "torch.distributed.distributed_c10d:_resolve_process_group", _default_group
 )
 assert_in_graph: Callable[[Tensor, str], None] = _private("torch:_assert_async", _assert_now)
+# The public one imports the compiler, which takes seconds.
+uncompiled: Callable[[Callable], Callable] = _private("torch:_disable_dynamo", torch.compiler.disable)
 
 # A program that cannot tell whether it is traced acts as if it were, which is always right.
 dispatch_modes: Callable[[], int] = _private("torch:_C._len_torch_dispatch_stack", lambda: 1)
@@ -73,6 +75,17 @@ _all_modules: Any = nn.modules.module
 
 def in_forward_mode() -> bool:
     return _forward_mode._current_level >= 0
+
+
+def compiler_takes_counts() -> bool:
+    """Whether the graph in the making may have sizes that only values tell, as it may with `fullgraph`."""
+    context = _private("torch._guards:TracingContext", None)
+    shapes = context.try_get().fake_mode.shape_env if context and torch.__version__ >= "2.11" else None
+    return bool(shapes and shapes.allow_dynamic_output_shape_ops and shapes.allow_scalar_outputs)
+
+
+# This is what torch.compiler.assume_constant_result does, once it has imported the compiler.
+compiler_takes_counts._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def writes_to(tensor: Tensor) -> int:

@@ -1,17 +1,23 @@
 """Whether torch is watching, so that a kernel must not be called behind its back."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from sparsepool.kernels.internals import (
+    compiler_takes_counts,
     dispatch_modes,
     in_dispatch_mode,
     in_forward_mode,
     in_jit_trace,
     in_torch_func,
+    uncompiled,
 )
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _HAS_GUARDS = torch.__version__ >= "2.8"
 exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
@@ -65,3 +71,26 @@ def differ(shape: Sequence[int], expected: Sequence[int]) -> bool:
     if not tracing() or len(shape) != len(expected):
         return shape != expected
     return any(fails(size == wanted) for size, wanted in zip(shape, expected, strict=True))
+
+
+@uncompiled
+def _between_graphs(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def uses_sites(function: Function) -> Function:
+    """Marks an entry that the compiler takes whole or not at all.
+
+    Without `fullgraph` it would break the graph at each count of sites, compile every function on the way
+    there by itself, and soon give up. So it breaks the graph here, once.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # This must name `torch`, or the compiler would pass over it and go on into `function`.
+        if torch.compiler.is_dynamo_compiling() and not compiler_takes_counts():
+            return _between_graphs(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    # The compiler allows each code object only a few variants, so the wrappers must not share one.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return cast(Function, functools.wraps(function)(call))

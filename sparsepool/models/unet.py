@@ -8,6 +8,7 @@ import torch
 
 from sparsepool import nn
 from sparsepool.checks import check_integer
+from sparsepool.kernels.tracing import uses_sites
 from sparsepool.tensor import SparseTensor, cat, check_sparse, on_sites
 
 _STEM_WIDTH = 32
@@ -38,6 +39,11 @@ class _Residual(nn.SparseModule):
         return blocks["second"](
             blocks["first"](x), blocks["shortcut"](x) if blocks.get("shortcut") is not None else x
         )
+
+
+@uses_sites
+def _without_edges(x: SparseTensor) -> SparseTensor:
+    return on_sites(x.features, x._sites.current().unbounded())
 
 
 def _stage(in_channels: int, out_channels: int, depth: int) -> nn.Sequential:
@@ -82,7 +88,7 @@ class UNet(nn.SparseModule):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         check_sparse("x", x)
-        y, skips = self.stem(on_sites(x.features, x._sites.current().unbounded())), []
+        y, skips = self.stem(_without_edges(x)), []
         for down, encoder in zip(self.down, self.encoder, strict=True):
             skips.append(y)
             y = encoder(down(y))

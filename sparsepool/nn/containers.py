@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparsepool.checks import check_module
+from sparsepool.kernels.tracing import uses_sites
 from sparsepool.nn import fusion
 from sparsepool.nn.batch_norm import is_plain_norm, norm_of
 from sparsepool.nn.conv import FUSIBLE, residual_on
@@ -28,6 +29,7 @@ class ConvBlock(SparseModule):
         super().__init__()
         self.conv, self.norm, self.relu = check_module("conv", conv), check_module("norm", norm), bool(relu)
 
+    @uses_sites
     def forward(self, x: SparseTensor, residual: SparseTensor | None = None) -> SparseTensor:
         modules: Any = self._modules
         conv, norm = modules["conv"], modules["norm"]

@@ -12,6 +12,7 @@ from sparsepool.functional.conv import convolve, kernel_size_of
 from sparsepool.functional.routes import Route
 from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.tables import Geometry
+from sparsepool.kernels.tracing import uses_sites
 from sparsepool.nn.module import SparseModule, weight_and_bias
 from sparsepool.rules.geometry import Sizes, layer_geometry, strided_geometry, submanifold_geometry
 from sparsepool.rules.sites import Sites
@@ -68,6 +69,7 @@ class Convolution(SparseModule):
     def _route(self, x: SparseTensor, size: tuple[int, ...]) -> Route:
         raise NotImplementedError
 
+    @uses_sites
     def forward(self, x: SparseTensor) -> SparseTensor:
         return self._fused(x)
 
@@ -194,6 +196,7 @@ class _ConvTranspose(Convolution):
     def _route(self, x: SparseTensor, size: tuple[int, ...], target: SparseTensor | None = None) -> Route:
         return routes.transposed_route(x, _geometry_of(self, size), self.output_padding, target)
 
+    @uses_sites
     def forward(self, x: SparseTensor, target: SparseTensor | None = None) -> SparseTensor:
         return self._fused(x, None, None, False, target)
 

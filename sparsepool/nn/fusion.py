@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from sparsepool.functional.batch_norm import apply_norm
+from sparsepool.kernels.tracing import uses_sites
 from sparsepool.nn.batch_norm import is_plain_norm, norm_of
 from sparsepool.nn.module import is_plain
 
@@ -25,6 +26,7 @@ def call(dialect: Dialect, module: nn.Module, x: Any) -> Any:
     return dialect.with_features(x, module(x.features))  # type: ignore[attr-defined]
 
 
+@uses_sites
 def run_in_order(dialect: Dialect, modules: Iterable[Any], x: Any) -> Any:
     pending: list[Any] = [None, None, *reversed(list(modules))]
     while len(pending) > 2:

@@ -26,7 +26,7 @@ def plan(inputs: Sites, outputs: Sites, geometry: Geometry, transposed: bool, wa
     A convolution and its inverse share their tables, since each runs over the other's reverse.
     """
     coarse, fine = (inputs, outputs) if transposed else (outputs, inputs)
-    cache = coarse.cache if fine is coarse else coarse.cache.shared_with(fine.cache)
+    cache = coarse.cache if fine.coords is coarse.coords else coarse.cache.shared_with(fine.cache)
     return cache.get(
         (geometry, transposed, wanted), _plan, cache, inputs, outputs, geometry, transposed, wanted
     )
@@ -46,7 +46,8 @@ def _links(
     transposed: bool,
     wanted: Wanted,
 ) -> Links:
-    submanifold = inputs is outputs and geometry.is_centred
+    # The compiler guards on which tensors are one and the same, but not on which other objects are.
+    submanifold = inputs.coords is outputs.coords and geometry.is_centred
     repeats = submanifold and inputs.may_repeat and geometry.offsets > 1
     if submanifold and geometry.offsets == 1:
         ends = (Sorted(inputs.coords, None),) * 2  # Each row meets itself alone, so only their count is read.

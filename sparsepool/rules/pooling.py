@@ -8,11 +8,13 @@ from sparsepool.checks import INT32, check_size
 from sparsepool.kernels.active_pooling import group_rows
 from sparsepool.kernels.indexing import rows_or_zeros
 from sparsepool.kernels.operators import operator, unknown_size
+from sparsepool.kernels.tracing import uses_sites
 from sparsepool.rules.arrays import as_integers
 from sparsepool.rules.rulebook import Array
 from sparsepool.rules.sites import check_coords
 
 
+@uses_sites
 def active_pooling_table(coords: Array, batch_size: int | None = None) -> Array:
     """int32 `[batch_size, 1 + max_active]`: each sample's count, then its row numbers ascending, then zeros.
 

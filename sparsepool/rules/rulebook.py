@@ -10,6 +10,7 @@ from torch import Tensor
 from sparsepool.kernels.conv import Wanted
 from sparsepool.kernels.search import reading_of
 from sparsepool.kernels.tables import Geometry
+from sparsepool.kernels.tracing import uses_sites
 from sparsepool.rules import in_numpy
 from sparsepool.rules.arrays import as_tensor
 from sparsepool.rules.geometry import Sizes, strided_geometry, submanifold_geometry
@@ -67,12 +68,14 @@ def _sites(coords: np.ndarray | Tensor, spatial_shape: Sequence[int] | None = No
     )
 
 
+@uses_sites
 def submanifold(coords: Array, kernel_size: Sizes, dilation: Sizes = 1) -> Rulebook[Array]:
     """The rulebook of a convolution whose output sites are its input sites, row for row."""
     sites = _sites(coords)
     return Rulebook(sites, sites, submanifold_geometry(sites.dims, kernel_size, dilation), coords)
 
 
+@uses_sites
 def convolution(
     coords: Array,
     kernel_size: Sizes,

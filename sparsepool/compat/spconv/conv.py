@@ -14,7 +14,7 @@ from sparsepool.functional.conv import convolve, kernel_size_of
 from sparsepool.functional.routes import Route
 from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.tables import Axes, Geometry
-from sparsepool.kernels.tracing import tracing
+from sparsepool.kernels.tracing import tracing, uses_sites
 from sparsepool.nn.module import weight_and_bias
 from sparsepool.rules.geometry import Sizes, layer_geometry, per_axis, submanifold_geometry
 from sparsepool.rules.sites import Sites
@@ -98,6 +98,7 @@ class SparseConvolution(WindowLayer):
     def is_inverseable(self) -> bool:
         return self.indice_key is not None and not self.subm
 
+    @uses_sites
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         y = self._fused(input)
         return y if add_input is None else y + add_input

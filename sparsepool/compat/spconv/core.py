@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparsepool.compat.spconv._indices import Indices
 from sparsepool.kernels.tables import Geometry
-from sparsepool.kernels.tracing import tracing
+from sparsepool.kernels.tracing import tracing, uses_sites
 from sparsepool.rules.sites import Sites
 from sparsepool.tensor import SparseTensor, check_features, on_sites
 from sparsepool.voxels import merged
@@ -165,6 +165,7 @@ class SparseConvTensor:
     def find_indice_pair(self, key: Any) -> IndiceData | None:
         return self.indice_dict.get(key)
 
+    @uses_sites
     def dense(self, channels_first: bool = True) -> Tensor:
         """`[B, C, *spatial_shape]`, or with the channels last. A repeated site shows its last row."""
         x = checked(self)

@@ -7,11 +7,12 @@ import torch
 from sparsepool.compat.spconv._indices import Indices
 from sparsepool.compat.spconv._window import moved
 from sparsepool.compat.spconv.core import SparseConvTensor, checked
-from sparsepool.kernels.tracing import tracing
+from sparsepool.kernels.tracing import tracing, uses_sites
 from sparsepool.tensor import SparseTensor
 from sparsepool.voxels import coalesce
 
 
+@uses_sites
 def operands(tensors: Sequence[SparseConvTensor], summed: bool) -> list[SparseTensor]:
     """Tensors that share a grid and, if they are to be `summed`, a channel count."""
     if not isinstance(tensors, Sequence):
@@ -26,6 +27,7 @@ def operands(tensors: Sequence[SparseConvTensor], summed: bool) -> list[SparseTe
     return parts
 
 
+@uses_sites
 def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     """The sum on all sites that any of the tensors has, sorted.
 

@@ -11,6 +11,7 @@ from sparsepool.compat.spconv.modules import SparseModule
 from sparsepool.functional.active_pooling import active_pooling
 from sparsepool.functional.pooling import pool
 from sparsepool.functional.routes import Route
+from sparsepool.kernels.tracing import uses_sites
 from sparsepool.rules.geometry import Sizes
 
 
@@ -34,6 +35,7 @@ class _Pool(WindowLayer):
         super().__init__(ndim, sizes, indice_key, algo, record_voxel_count, name)
         self.subm = False
 
+    @uses_sites
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         x = checked(input)
         if x._sites.dims != self.ndim:
@@ -114,6 +116,7 @@ class SparseAvgPool4d(_FixedAxes, SparseAvgPool):
 class SparseGlobalMaxPool(SparseModule):
     """The greatest of each sample's rows, as `[B, C]`. It may be negative, and is 0 for an empty sample."""
 
+    @uses_sites
     def forward(self, input: SparseConvTensor) -> Tensor:
         return active_pooling(checked(input), mode="max")
 
@@ -121,5 +124,6 @@ class SparseGlobalMaxPool(SparseModule):
 class SparseGlobalAvgPool(SparseModule):
     """The mean of each sample's rows, as `[B, C]`. It is 0 for an empty sample."""
 
+    @uses_sites
     def forward(self, input: SparseConvTensor) -> Tensor:
         return active_pooling(checked(input), mode="mean")
