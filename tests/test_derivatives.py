@@ -92,6 +92,7 @@ def test_an_eikonal_loss_reaches_the_features(device):
     assert x.features.grad.flatten().tolist() == [0.5 - 4, 0.5 + 4]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="torch.func raises errors of its own there")
 @pytest.mark.parametrize("kind", NETWORKS)
 def test_forward_mode_and_torch_func_agree_with_backward(device, kind):
     net, (first, *others) = trained(kind, device).eval(), kind.inputs(60, device)

@@ -98,8 +98,9 @@ def test_no_two_headers_of_one_backend_define_the_same_name():
     """The linker would take one definition for both, and say nothing."""
     for backend in "cpu", "cuda":
         folders = (Path(__file__).parents[1] / "csrc" / name for name in ("interface", "common", backend))
-        text = "".join(path.read_text() for folder in folders for path in folder.glob("**/*.*h"))
-        names = re.findall(r"^(?:struct|class|enum class) (?:alignas\(.*?\) )?(\w+) [{:]", text, re.MULTILINE)
+        texts = [path.read_text() for folder in folders for path in folder.glob("**/*.*h")]
+        pattern = re.compile(r"^(?:struct|class|enum class) (?:alignas\(.*?\) )?(\w+) [{:]", re.MULTILINE)
+        names = [name for text in texts for name in set(pattern.findall(text))]
         assert "Reduction" in names
         assert [name for name in names if names.count(name) > 1] == []
 

@@ -58,8 +58,12 @@ uncompiled: Callable[[Callable], Callable] = _private("torch:_disable_dynamo", t
 
 # A program that cannot tell whether it is traced acts as if it were, which is always right.
 dispatch_modes: Callable[[], int] = _private("torch:_C._len_torch_dispatch_stack", lambda: 1)
+# This one is quick, but may stay true after a mode has ended. The next says whether one runs before autograd.
 in_dispatch_mode: Callable[[], bool] = _private(
     "torch.utils._python_dispatch:is_in_torch_dispatch_mode", lambda: True
+)
+early_dispatch_modes: Callable[[], int] = _private(
+    "torch._ops:_len_torch_dispatch_stack_pre_dispatch", lambda: 1
 )
 in_jit_trace: Callable[[], bool] = _private("torch:_C._is_tracing", torch.jit.is_tracing)
 # Unseen, torch.func raises an error: its tensors have no memory for a kernel to read.
@@ -80,7 +84,7 @@ def in_forward_mode() -> bool:
 def compiler_takes_counts() -> bool:
     """Whether the graph in the making may have sizes that only values tell, as it may with `fullgraph`."""
     context = _private("torch._guards:TracingContext", None)
-    shapes = context.try_get().fake_mode.shape_env if context and torch.__version__ >= "2.11" else None
+    shapes = context.try_get().fake_mode.shape_env if context else None
     return bool(shapes and shapes.allow_dynamic_output_shape_ops and shapes.allow_scalar_outputs)
 
 

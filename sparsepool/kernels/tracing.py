@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from sparsepool.kernels.internals import (
     compiler_takes_counts,
     dispatch_modes,
+    early_dispatch_modes,
     in_dispatch_mode,
     in_forward_mode,
     in_jit_trace,
@@ -19,6 +20,7 @@ from sparsepool.kernels.internals import (
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_COMPILES_WHOLE = torch.__version__ >= "2.11"
 _HAS_GUARDS = torch.__version__ >= "2.8"
 exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
 
@@ -32,7 +34,12 @@ def tracing() -> bool:
     """Under a compiler, an exporter, a transform or any dispatch mode. Sizes may then be symbols."""
     if is_dynamo_compiling():
         return True
-    if dispatch_modes() or in_dispatch_mode() or in_torch_func() or in_forward_mode():
+    if (
+        dispatch_modes()
+        or (in_dispatch_mode() and early_dispatch_modes())
+        or in_torch_func()
+        or in_forward_mode()
+    ):
         return True
     if in_jit_trace():
         raise RuntimeError(
@@ -87,7 +94,7 @@ def uses_sites(function: Function) -> Function:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # This must name `torch`, or the compiler would pass over it and go on into `function`.
-        if torch.compiler.is_dynamo_compiling() and not compiler_takes_counts():
+        if torch.compiler.is_dynamo_compiling() and not (_COMPILES_WHOLE and compiler_takes_counts()):
             return _between_graphs(function, *args, **kwargs)
         return function(*args, **kwargs)
 
