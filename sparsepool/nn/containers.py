@@ -49,4 +49,4 @@ class Sequential(SparseModule, nn.Sequential):
     """Torch's `Sequential` for sparse and plain modules alike. It fuses convolution, norm and ReLU."""
 
     def forward(self, x: SparseTensor | Tensor) -> Any:
-        return fusion.run_in_order(_OURS, self._modules.values(), x)
+        return fusion.run_in_order(_OURS, list(self._modules.values()), x)

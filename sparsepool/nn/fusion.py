@@ -1,6 +1,6 @@
 """Running modules in order, with each convolution, norm and ReLU that follow one another as one step."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -27,8 +27,8 @@ def call(dialect: Dialect, module: nn.Module, x: Any) -> Any:
 
 
 @uses_sites
-def run_in_order(dialect: Dialect, modules: Iterable[Any], x: Any) -> Any:
-    pending: list[Any] = [None, None, *reversed(list(modules))]
+def run_in_order(dialect: Dialect, modules: Sequence[Any], x: Any) -> Any:
+    pending: list[Any] = [None, None, *reversed(modules)]
     while len(pending) > 2:
         module = pending.pop()
         if not isinstance(x, dialect.tensor):

@@ -110,7 +110,7 @@ class SparseSequential(SparseModule):
         self.add_module(str(len(self)) if name is None else name, module)
 
     def forward(self, input: Any) -> Any:
-        return fusion.run_in_order(_SPCONV, self._modules.values(), input)
+        return fusion.run_in_order(_SPCONV, list(self._modules.values()), input)
 
 
 _SPCONV = fusion.Dialect(SparseConvTensor, SparseConvTensor.replace_feature, FUSIBLE, is_spconv_module)
