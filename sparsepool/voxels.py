@@ -17,9 +17,9 @@ from sparsepool.checks import (
     check_integer,
     check_number,
 )
-from sparsepool.kernels.active_pooling import pool_groups
+from sparsepool.functional.active_pooling import merged
 from sparsepool.kernels.sites import sort_sites
-from sparsepool.kernels.tables import Groups, Sorted
+from sparsepool.kernels.tables import Sorted
 from sparsepool.kernels.tracing import differ, uses_sites
 from sparsepool.kernels.voxels import cells_of_points, commonest_labels
 from sparsepool.rules.arrays import as_integers, as_tensor
@@ -84,9 +84,10 @@ def voxelize(
     # Apple's GPUs have no float64.
     points = points.detach() if device.type == "mps" else points.detach().to(device)
     coords, bounds = cells_of_points(points, batch, sizes)
-    ascending, order, _ = sort_sites(coords.to(device), (), 0, check=False)
+    coords = coords.to(device)
+    ascending, order, _ = sort_sites(coords, (), 0, check=False)
     samples, survey = 1 if batch is None else samples_in(bounds), (Sorted(ascending, order), bounds)
-    sites, groups = Sites(ascending, None, samples, may_repeat=True, survey=survey).distinct()
+    sites, groups = Sites(coords, None, samples, may_repeat=True, survey=survey).distinct()
     inverse = groups.owners.long()
     votes = (
         None
@@ -147,13 +148,3 @@ def _voxel_sizes(voxel_size: Any, dims: int) -> tuple[float, ...]:
             f"voxel_size is {given}; expected a positive number, or one for each of the {dims} axes."
         )
     return tuple(sizes)
-
-
-def merged(features: Tensor, groups: Groups, reduce: str) -> Tensor:
-    """One row for each group."""
-    if reduce not in ("first", "last"):
-        return pool_groups(features, groups, reduce).out
-    order, starts, _ = groups
-    count = starts.shape[0] - 1
-    entries = starts.narrow(0, 0, count) if reduce == "first" else starts.narrow(0, 1, count) - 1
-    return features.index_select(0, order.index_select(0, entries))

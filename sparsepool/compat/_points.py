@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sparsepool.functional.active_pooling import merged
 from sparsepool.kernels.active_pooling import group_rows, spread_groups
 from sparsepool.kernels.indexing import positions, unsorted
 from sparsepool.kernels.tables import Groups
 from sparsepool.rules.sites import Sites
-from sparsepool.voxels import merged
 
 
 class Points(NamedTuple):

@@ -70,6 +70,16 @@ def broadcast(pooled: Tensor, x: SparseTensor) -> SparseTensor:
     return x.with_features(ops.spread_groups(pooled, x._sites.current().samples()))
 
 
+def merged(features: Tensor, groups: Groups, reduce: str) -> Tensor:
+    """One row for each group."""
+    if reduce not in ("first", "last"):
+        return ops.pool_groups(features, groups, reduce).out
+    order, starts, _ = groups
+    count = starts.shape[0] - 1
+    entries = starts.narrow(0, 0, count) if reduce == "first" else starts.narrow(0, 1, count) - 1
+    return features.index_select(0, order.index_select(0, entries))
+
+
 def check_mode(mode: Any) -> str:
     return check_choice("mode", mode, ("sum", "mean", "max"))
 

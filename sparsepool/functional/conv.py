@@ -8,12 +8,13 @@ from torch import Tensor
 
 from sparsepool.checks import FLOATS, check_channels, check_device, check_floats, check_integer, check_vector
 from sparsepool.functional import routes
+from sparsepool.functional.active_pooling import merged
 from sparsepool.functional.batch_norm import check_norm, normalize
 from sparsepool.functional.conv_gradients import conv_block
 from sparsepool.functional.derivatives import needs_gradient
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import conv as ops
-from sparsepool.kernels.active_pooling import pool_groups, spread_groups
+from sparsepool.kernels.active_pooling import spread_groups
 from sparsepool.kernels.backends import KERNEL_DTYPES, serves
 from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.tables import Axes, Groups
@@ -37,8 +38,8 @@ def convolve(
 ) -> Tensor:
     """`relu(norm(conv(features) + bias) + residual)` along `route`. The last two come only with a norm.
 
-    The weight's shape has been checked. Rows on one site are summed on the way to other sites, and each gets
-    its site's value on the way back.
+    The weight's shape has been checked. Of the rows on one site, the first goes on to other sites, and each
+    gets its site's value on the way back.
     """
     features, shape, traced = _in_computed_type(features, weight), weight.shape, tracing()
     dtype, is_cuda, (inputs, outputs, geometry, transposed, _) = features.dtype, features.is_cuda, route
@@ -99,7 +100,7 @@ def _over_repeats(
         return features, inputs, outputs, None
     if inputs.may_repeat:
         inputs, rows = inputs.distinct()
-        features = pool_groups(features, rows, "sum").out
+        features = merged(features, rows, "first")
     if outputs.may_repeat and torch.is_grad_enabled():  # The reverse table finds one row a site.
         return features, inputs, *outputs.distinct()
     return features, inputs, outputs, None

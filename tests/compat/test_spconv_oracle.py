@@ -113,6 +113,12 @@ def test_size_1_kernels_and_repeats_match_spconv(device, oracle, build, repeats)
     theirs, ours = (lib.SparseSequential(*build(lib)) for lib in (oracle, spconv))
     ours.to(device).load_state_dict(theirs.state_dict(), strict=True)
     inputs = chain_input([11, 12], repeats)
+    if hasattr(ours[0], "weight") and not ours[0].conv1x1:
+        # spconv's CPU build sums a site's rows. Its GPU kernels, which trained the weights, take one.
+        is_later = (inputs[1][:, None] == inputs[1]).all(2).tril(-1).any(1, keepdim=True)
+        theirs.register_forward_pre_hook(
+            lambda _, given: given[0].replace_feature(given[0].features * ~is_later)
+        )
     (y, grads), (expected, expected_grads) = run(spconv, ours, *inputs), run(oracle, theirs, *inputs)
     assert_same_tensor(y, expected)
     for actual, wanted in zip([*grads, *ours.buffers()], [*expected_grads, *theirs.buffers()], strict=True):

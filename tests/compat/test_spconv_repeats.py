@@ -76,23 +76,23 @@ def test_submanifold(device, dtype, size, dilation, channels, groups):
 
 
 @pytest.mark.parametrize("window", [(2, 2, 0), (3, 2, 1)])
-def test_strided_layers_sum_the_repeats_and_inverse_ones_restore_them(device, dtype, window):
+def test_strided_layers_take_the_first_row_and_inverse_ones_restore_them_all(device, dtype, window):
     x = mixed_scans(8, device, dtype)
     down = spconv.SparseConv3d(8, 16, *window, indice_key="a").to(device, dtype)
     up = spconv.SparseInverseConv3d(16, 8, window[0], "a").to(device, dtype)
     y = down(x)
     links = meetings(x.indices, y.indices, down.kernel_size, down.stride, down.padding, down.dilation)
-    assert_follows(down, x, links)
+    assert_follows(down, x, links & (links.cumsum(-1) == 1))
     assert_follows(up, y.replace_feature(y.features.detach().requires_grad_()), links.mT)
     assert up(y).indices is x.indices
 
 
-def test_transposed_layers_sum_the_repeats(device, dtype):
+def test_transposed_layers_take_the_first_row(device, dtype):
     x, layer = mixed_scans(8, device, dtype), spconv.SparseConvTranspose3d(8, 4, 2, 2).to(device, dtype)
     links = meetings(
         layer(x).indices, x.indices, layer.kernel_size, layer.stride, layer.padding, layer.dilation
     )
-    assert_follows(layer, x, links.mT)
+    assert_follows(layer, x, links.mT & (links.mT.cumsum(-1) == 1))
 
 
 @pytest.mark.parametrize("kind", [spconv.SparseAvgPool3d, spconv.SparseMaxPool3d])

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from sparsepool.compat.spconv._indices import Indices
+from sparsepool.functional.active_pooling import merged
 from sparsepool.kernels.tables import Geometry
 from sparsepool.kernels.tracing import tracing, uses_sites
 from sparsepool.rules.sites import Sites
 from sparsepool.tensor import SparseTensor, check_features, on_sites
-from sparsepool.voxels import merged
 
 
 class ConvAlgo(enum.Enum):
