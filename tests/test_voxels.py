@@ -168,3 +168,17 @@ def test_coalesce_refuses_bad_input():
         sp.coalesce(features[:1], coords)
     with pytest.raises(TypeError, match="integers"):
         sp.coalesce(features, coords.float())
+
+
+def test_inference_mode_changes_nothing(device):
+    points, labels = torch.rand(300, 2, device=device), torch.randint(3, (300,), device=device)
+
+    def parts():
+        voxels = sp.voxelize(points, points, 0.2, labels=labels)
+        merged = sp.coalesce(points, (points * 4).long())
+        joined = sp.functional.union(merged, sp.functional.prune(merged, merged.coords[:, 1] > 1))
+        return voxels.tensor.features, voxels.inverse, voxels.labels, merged.features, joined.features
+
+    with torch.inference_mode():
+        there = parts()
+    assert all(map(torch.equal, there, parts()))

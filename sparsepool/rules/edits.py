@@ -21,6 +21,7 @@ class Edits:
 
     def hand_out(self, coords: Tensor) -> None:
         if self._copy is None and coords.is_cpu:
+            self.count(coords)
             self._copy = coords.numpy().copy()
 
     def count(self, coords: Tensor) -> int:

@@ -51,7 +51,10 @@ class Sites:
             return
         if self.coords.is_inference():  # Torch would count no writes to it, and backward could not save it.
             with torch.inference_mode(False):
-                self.coords, self._survey = self.coords.clone(), None
+                self.coords = self.coords.clone()
+                if survey is not None:
+                    (ascending, order), bounds = survey
+                    self._survey = Sorted(ascending.clone(), None if order is None else order.clone()), bounds
         self.cache = Cache(self.coords.get_device() if self.coords.is_cuda else None)
         self._edits = edits or Edits(self.coords)
         self._edition = self._edits.count(self.coords)
