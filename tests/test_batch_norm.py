@@ -152,6 +152,8 @@ def test_a_hook_on_the_child_fires(kind):
     assert_close(model(x).features, expected)
     norm(x)
     assert seen == [(3, 1)] * 2
+    planes = torch.randn(2, 1, 3, 4)
+    assert_close(norm(planes), torch.nn.BatchNorm2d(1)(planes))
 
 
 def test_converted_norms_name_their_parameters_as_their_state_and_take_their_own_tensors():

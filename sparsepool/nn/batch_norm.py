@@ -81,7 +81,9 @@ class BatchNorm(SparseModule):
         # It has a hook or a forward of its own, so it must be called.
         if isinstance(state, _SYNCHRONISED):
             state.process_group = _group_of(self, state)
-        return x.with_features(state(x.features)) if isinstance(x, SparseTensor) else state(x)
+        if isinstance(x, SparseTensor):
+            return x.with_features(state(x.features))
+        return state(x.flatten(2)).view(x.shape) if x.dim() > 3 else state(x)
 
 
 class SyncBatchNorm(BatchNorm, metaclass=ABCMeta):
