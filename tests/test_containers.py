@@ -90,7 +90,6 @@ def nodes_behind(tensor):
 
 
 @pytest.mark.parametrize("norm", [sp.nn.BatchNorm, torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_sequential_fuses_conv_norm_and_relu_into_one_node(device, norm):
     block = random_block(8, 8, device, torch.float32, norm=norm)
     x = random_tensor(50, 8, (4, 4, 4), device)

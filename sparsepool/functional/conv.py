@@ -71,16 +71,15 @@ def convolve(
 
     if groups == 1 and copies is None:
         norm_weight, norm_bias = (None, None) if norm is None else norm[:2]
-        direct = not traced and serves(features)
         if learns and (needs[1] or needs_gradient(features, bias, residual, norm_weight, norm_bias)):
-            if direct:
+            if not traced:
                 if is_cuda and shape[-1] % 8:
                     features, weight = _padded_once(features, weight)
                 return conv_block(
                     features, weight, bias, residual, norm_weight, norm_bias, planned, norm, relu
                 )
         elif norm is not None and not norm.training:
-            if direct and planned.table is not None:
+            if planned.table is not None and serves(features):
                 return ops.dense(
                     features, weight, planned.table, False, ops.epilogue(bias, norm, residual, relu)
                 )

@@ -12,6 +12,7 @@ from torch import Tensor
 from sparsepool.functional.batch_norm import norm_gradients
 from sparsepool.functional.derivatives import by_recomputing, derivative
 from sparsepool.kernels import conv as ops
+from sparsepool.kernels.backends import serves
 from sparsepool.kernels.batch_norm import Norm, batch_norm, batch_norm_grad
 from sparsepool.kernels.internals import direct_apply
 from sparsepool.kernels.precision import sum_type
@@ -94,15 +95,18 @@ class _ConvBlock(torch.autograd.Function):
         norm: Norm | None,
         relu: bool,
     ) -> Tensor:
-        if planned.table is None:
-            out = ops.conv.kernel(features, weight, bias, planned.links, 1, False)
+        served = serves(features)
+        if planned.table is None or not served:
+            out = ops.conv.run(features, weight, bias, planned.links, 1, False)
         else:
             out = ops.dense(features, weight, planned.table, False, None if bias is None else {"bias": bias})
         if norm is None:
             ctx.settings = planned.settings, None, False
             ctx.save_for_backward(features, weight, bias, *planned.saved)
             return out
-        normalized, *records = batch_norm.kernel(out, residual, norm, relu, True)
+        normalized, *records = (batch_norm.kernel if served else batch_norm.run)(
+            out, residual, norm, relu, True
+        )
         ctx.settings = planned.settings, norm[5:], relu
         ctx.save_for_backward(features, weight, bias, *planned.saved, out, norm_weight, norm_bias, *records)
         return normalized
@@ -111,7 +115,7 @@ class _ConvBlock(torch.autograd.Function):
     def backward(ctx: Any, grad: Any) -> tuple:
         saved, (geometry, settings, relu), needs = ctx.saved_tensors, ctx.settings, ctx.needs_input_grad
         (features, weight, bias), links = saved[:3], Links.join(saved[3:], geometry)
-        direct = not (torch.is_grad_enabled() or tracing())
+        direct = serves(grad) and not (torch.is_grad_enabled() or tracing())
         norm_grads: Sequence[Tensor | None] = None, None, None
         if settings is not None:
             sums, norm_weight, norm_bias, *records = saved[-6:]
