@@ -73,7 +73,7 @@ def convolve(
         norm_weight, norm_bias = (None, None) if norm is None else norm[:2]
         if learns and (needs[1] or needs_gradient(features, bias, residual, norm_weight, norm_bias)):
             if not traced:
-                if is_cuda and shape[-1] % 8:
+                if is_cuda and shape[-1] % 8 and serves(features):
                     features, weight = _padded_once(features, weight)
                 return conv_block(
                     features, weight, bias, residual, norm_weight, norm_bias, planned, norm, relu
