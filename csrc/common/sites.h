@@ -203,9 +203,11 @@ HOST_DEVICE void reach_from(const ReachSitesArgs& args, const Window& window, in
                             uint64_t* cells) {
   uint64_t* next = cells + row * args.per_site;
   uint64_t* const end = next + args.per_site;
-  window.for_each(as_sites<kWidth>(args.coords)[row], [&](int, bool meets, const Site<kWidth>& cell) {
-    if (meets && contains(args.box, cell)) *next++ = cell_of(args.box, cell);
-  });
+  if (row < real_rows(args.rows, args.input_count)) {
+    window.for_each(as_sites<kWidth>(args.coords)[row], [&](int, bool meets, const Site<kWidth>& cell) {
+      if (meets && contains(args.box, cell)) *next++ = cell_of(args.box, cell);
+    });
+  }
   while (next < end) *next++ = none;
 }
 

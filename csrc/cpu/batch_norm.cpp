@@ -1,6 +1,8 @@
 // Batch norm. Memory sets the pace, so each kernel is a single pass over the rows.
 #include "cpu/batch_norm.h"
 
+#include <utility>
+
 #include "cpu/parallel.h"
 
 namespace sparsepool {
@@ -20,6 +22,21 @@ void sweep(int64_t rows, int channels, const Launch& launch, Body&& body) {
       for_each_vector(channels, [&](int c, int lanes) { body(row, c, lanes); });
     }
   });
+}
+
+// The same arguments for the real rows alone.
+template <typename Args>
+Args without_padding(Args args) {
+  args.rows = real_rows(args.rows, std::exchange(args.count, nullptr));
+  return args;
+}
+
+template <typename T, typename Args>
+void clear_padding(void* matrix, const Args& args) {
+  if (T* const values = static_cast<T*>(matrix)) {
+    std::fill(values + real_rows(args.rows, args.count) * args.channels, values + args.rows * args.channels,
+              T(0.f));
+  }
 }
 
 struct Factors {
@@ -126,7 +143,8 @@ void find_moments(const BatchMomentsArgs& args, const Launch& launch) {
 template <typename T>
 void normalize(const BatchNormArgs& args, const Launch& launch) {
   const Normalizer norm(args.norm, args.channels);
-  sweep(args.rows, args.channels, launch, [&](int64_t row, int c, int lanes) {
+  clear_padding<T>(args.out, args);
+  sweep(real_rows(args.rows, args.count), args.channels, launch, [&](int64_t row, int c, int lanes) {
     const int64_t at = row * args.channels + c;
     Vector y = norm.apply(load(static_cast<const T*>(args.features) + at, lanes), c);
     if (args.residual) y += load(static_cast<const T*>(args.residual) + at, lanes);
@@ -138,7 +156,7 @@ void normalize(const BatchNormArgs& args, const Launch& launch) {
 
 template <typename T>
 void find_sums(const BatchNormSumsArgs& args, const Launch& launch) {
-  const NormBackward& from = args.from;
+  const NormBackward from = without_padding(args.from);
   const Normalizer norm(from.norm, from.channels);
   const Sums sums = sum_rows(from.rows, from.channels, launch, [&](int64_t row, int c, int lanes) {
     return load_backward<T>(from, norm, row, c, lanes);
@@ -153,7 +171,8 @@ void find_sums(const BatchNormSumsArgs& args, const Launch& launch) {
 
 template <typename T>
 void find_grad(const BatchNormGradArgs& args, const Launch& launch) {
-  const NormBackward& from = args.from;
+  clear_padding<T>(args.features_grad, args.from), clear_padding<T>(args.residual_grad, args.from);
+  const NormBackward from = without_padding(args.from);
   const int channels = from.channels;
   const Normalizer norm(from.norm, channels);
   const float* moments = from.norm.moments;
@@ -173,7 +192,8 @@ void find_grad(const BatchNormGradArgs& args, const Launch& launch) {
 
 }  // namespace
 
-void batch_moments(const BatchMomentsArgs& args, const Launch& launch) {
+void batch_moments(const BatchMomentsArgs& padded, const Launch& launch) {
+  const BatchMomentsArgs args = without_padding(padded);
   if (args.rows == 0) {
     std::fill_n(args.moments, 3 * args.channels, 0.f);
     return;
@@ -195,7 +215,7 @@ void batch_norm_grad(const BatchNormGradArgs& args, const Launch& launch) {
 }
 
 void whole_batch_norm(const BatchNormArgs& args, const Launch& launch) {
-  batch_moments({args.features, args.dtype, args.rows, args.channels, args.norm.moments}, launch);
+  batch_moments({args.features, args.dtype, args.rows, args.count, args.channels, args.norm.moments}, launch);
   batch_norm(args, launch);
 }
 

@@ -194,17 +194,20 @@ void reach_sites(const ReachSitesArgs& args, const Launch& launch) {
   radix_sort(cells, bit_length(none), [](uint64_t cell) { return cell; });
   *args.count = std::unique(cells.begin(), cells.end()) - cells.begin();
   with_width(args.geometry.dims, [&](auto width) {
-    for (int32_t row = 0; row < *args.count; ++row)
+    for (int32_t row = 0; row < real_rows(args.capacity, args.count); ++row)
       as_sites<width>(args.reached)[row] = site_of<width>(args.box, cells[row]);
   });
 }
 
 void build_table(const BuildTableArgs& args, const Launch& launch) {
-  const int64_t entries = offsets_of(args.search.geometry) * args.search.pitch;
+  Search search = args.search;
+  search.slots = real_rows(search.slots, search.output_count);
+  search.input_rows = real_rows(search.input_rows, search.input_count);
+  const int64_t entries = offsets_of(search.geometry) * search.pitch;
   const std::unique_ptr<int32_t[]> own(args.neighbors ? nullptr : new int32_t[entries]);
   int32_t* const neighbors = args.neighbors ? args.neighbors : own.get();
-  find_neighbors(args.search, neighbors, launch);
-  if (args.pairs.starts) list_pairs(args.search, neighbors, args.pairs);
+  find_neighbors(search, neighbors, launch);
+  if (args.pairs.starts) list_pairs(search, neighbors, args.pairs);
 }
 
 }  // namespace sparsepool

@@ -1,7 +1,8 @@
 // Batch norm over rows, with the residual and the ReLU that follow it.
 //
 // Each direction is a reduction and then a pass over the rows, so that ranks can exchange sums in between.
-// Features are [rows, channels] of `dtype`, and rows may be 0.
+// Features are [rows, channels] of `dtype`, and rows may be 0. With a `count` (see real_rows), padding is
+// never read, and is written as 0.
 #pragma once
 
 #include "interface/types.h"
@@ -22,6 +23,7 @@ struct BatchMomentsArgs {
   const void* features;
   DType dtype;
   int64_t rows;
+  const int32_t* count;
   int channels;
   float* moments;  // [3, channels]
 };
@@ -32,6 +34,7 @@ struct BatchNormArgs {
   const void* features;
   DType dtype;
   int64_t rows;
+  const int32_t* count;
   int channels;
   Norm norm;
   const void* residual;  // optional
@@ -53,6 +56,7 @@ struct NormBackward {
   const void* features;
   DType dtype;
   int64_t rows;
+  const int32_t* count;
   int channels;
   Norm norm;
   const uint8_t* passed;  // null without a ReLU, or with `redo_relu`

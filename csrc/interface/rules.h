@@ -62,11 +62,13 @@ void sort_sites(const SortSitesArgs& args, const Launch& launch);
 struct ReachSitesArgs {
   const int32_t* coords;  // [rows, 1 + dims], rows > 0
   int64_t rows;
+  const int32_t* input_count;  // optional; see real_rows
   Geometry geometry;
   Box box;
   int per_site;      // the most cells that one site can reach
-  int32_t* reached;  // [count, 1 + dims], in room for every cell that might be
-  int32_t* count;
+  int32_t* reached;  // [capacity, 1 + dims]: as many of the cells as fit
+  int64_t capacity;
+  int32_t* count;  // of all the cells
 };
 void reach_sites(const ReachSitesArgs& args, const Launch& launch);
 
@@ -78,6 +80,9 @@ struct Search {
   const int32_t* inputs;       // [input_rows, 1 + dims], sorted
   const int32_t* order;        // [input_rows], likewise
   int64_t slots, pitch, input_rows;
+  const int32_t*
+      output_count;  // These two are optional; see real_rows. Padding has no neighbours, and is none.
+  const int32_t* input_count;
   Geometry geometry;
 };
 

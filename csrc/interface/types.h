@@ -51,6 +51,12 @@ struct Ints {
   HOST_DEVICE int64_t operator[](int i) const { return values[i]; }
 };
 
+// A CUDA graph replays with fixed sizes, so there a list of `rows` has a `count` in the device's memory, and
+// the rows from that one on are padding. Without a count, all are real.
+HOST_DEVICE int64_t real_rows(int64_t rows, const int32_t* count) {
+  return count && *count < rows ? *count : rows;
+}
+
 template <typename A, typename B>
 HOST_DEVICE constexpr auto ceil_div(A a, B b) {
   return (a + b - 1) / b;

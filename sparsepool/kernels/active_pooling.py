@@ -9,6 +9,7 @@ from sparsepool.kernels import cells
 from sparsepool.kernels.backends import kernels_on
 from sparsepool.kernels.indexing import positions, refusing, rows_or_zeros, searchsorted, stable_sort
 from sparsepool.kernels.operators import operator, unknown_size, with_twin
+from sparsepool.kernels.padding import refuse_padded
 from sparsepool.kernels.precision import widened
 from sparsepool.kernels.tables import INT32, Groups
 from sparsepool.kernels.tracing import exporting_to_onnx
@@ -191,6 +192,7 @@ def _standard_table_groups(table: Tensor, rows: int) -> TableGroups:
 @operator(fake=_fake_table_groups, standard=_standard_table_groups)
 def read_pooling_table(table: Tensor, rows: int) -> TableGroups:
     """Checks a user's table `[B, 1 + max_active]` with one host read, and takes its padding out."""
+    refuse_padded((rows,), "it pools by a table, which is checked with a host read")
     if table.numel() not in INT32 or rows not in INT32:
         raise ValueError(f"table has shape {list(table.shape)} for {rows} rows; expected under 2^31 of each.")
     # What does not fit int32 must stay out of range, and not wrap round into it.

@@ -13,6 +13,7 @@ from torch import Tensor
 from sparsepool.kernels.backends import kernels_on
 from sparsepool.kernels.internals import process_group_named
 from sparsepool.kernels.operators import operator
+from sparsepool.kernels.padding import count_of
 from sparsepool.kernels.precision import sum_type, widened
 from sparsepool.kernels.tracing import transforming
 
@@ -167,12 +168,12 @@ def batch_norm(
     """`relu(norm(features) + residual)`."""
     features, kernels = features.contiguous(), kernels_on(features)
     (rows, channels), dtype = features.shape, features.dtype
-    kernel, moments, passed, row_weight = kernels.batch_norm, None, None, None
+    kernel, count, moments, passed, row_weight = kernels.batch_norm, count_of(rows), None, None, None
     if norm.training:
         moments = kernels.empty((3, channels), (channels, 1), torch.float32)
         if norm.group:
             kernels.batch_moments(
-                features=features, dtype=dtype, rows=rows, channels=channels, moments=moments
+                features=features, dtype=dtype, rows=rows, count=count, channels=channels, moments=moments
             )
             moments, row_weight = _joined(moments, norm)
         else:
@@ -184,6 +185,7 @@ def batch_norm(
         features=features,
         dtype=dtype,
         rows=rows,
+        count=count,
         channels=channels,
         norm=norm.fields(moments),
         residual=None if residual is None else residual.contiguous(),
@@ -269,6 +271,7 @@ def batch_norm_grad(
         "features": features,
         "dtype": dtype,
         "rows": rows,
+        "count": count_of(rows),
         "channels": channels,
         "norm": norm.fields(moments if norm.training else None),
         "passed": passed,

@@ -83,7 +83,7 @@ def padded(rows: Tensor) -> Tensor:
     return rows
 
 
-def _allows_tf32() -> bool:
+def allows_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
     # Reading allow_tf32 raises once fp32_precision has been set.
     precision = getattr(matmul, "fp32_precision", None)
@@ -91,7 +91,7 @@ def _allows_tf32() -> bool:
 
 
 def _instructions(dtype: torch.dtype, is_cuda: bool) -> dict:
-    tf32 = is_cuda and dtype is torch.float32 and _allows_tf32()
+    tf32 = is_cuda and dtype is torch.float32 and allows_tf32()
     return {"tf32": tf32, "wgmma": switches.wgmma, "capability": switches.capability}
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsepool.kernels.backends import kernels_on, serves
 from sparsepool.kernels.operators import operator
+from sparsepool.kernels.padding import refuse_padded
 from sparsepool.kernels.precision import sum_type, widened
 
 
@@ -33,6 +34,7 @@ def _room(logits: Tensor, shape: tuple[int, ...], focus: Focus, keeps_rows: bool
 
 
 def _losses(logits: Tensor, out: Tensor, focus: Focus) -> dict:
+    refuse_padded(logits.shape, "it computes a loss over the rows")
     tally = out.new_empty(3 * (1 + kernels_on(logits).kMaxLossPartials))
     return {"out": out, "reduction": focus.reduction, "tally": tally}
 

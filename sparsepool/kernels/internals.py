@@ -4,12 +4,13 @@ A layer has about 60 microseconds of host time in inference, and each public way
 """
 
 import pkgutil
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def _private(path: str, fallback: Any) -> Any:
@@ -58,6 +59,7 @@ uncompiled: Callable[[Callable], Callable] = _private("torch:_disable_dynamo", t
 
 # A program that cannot tell whether it is traced acts as if it were, which is always right.
 dispatch_modes: Callable[[], int] = _private("torch:_C._len_torch_dispatch_stack", lambda: 1)
+mode_at: Callable[[int], Any] = _private("torch:_C._get_dispatch_stack_at", lambda place: None)
 # This one is quick, but may stay true after a mode has ended. The next says whether one runs before autograd.
 in_dispatch_mode: Callable[[], bool] = _private(
     "torch.utils._python_dispatch:is_in_torch_dispatch_mode", lambda: True
@@ -75,6 +77,32 @@ _forward_mode = (
 )
 _sees_hooks = _private("torch.nn.modules.module:_global_forward_hooks", None) is not None
 _all_modules: Any = nn.modules.module
+
+
+zero_all: Callable[[list[Tensor]], Any] = _private(
+    "torch:_foreach_zero_", lambda all: [*map(Tensor.zero_, all)]
+)
+_multiply_all = _private("torch:_foreach_mul", lambda all, factor: [each * factor for each in all])
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or torch would import its compiler, which takes seconds."""
+        return False
+
+
+def copies_of(tensors: list[Tensor]) -> list[Tensor]:
+    """In a few launches."""
+    return list(_multiply_all(tensors, 1))
+
+
+def arguments_by_name(operator: Any, args: Sequence, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All of a call's arguments, in the schema's order and with its defaults."""
+    return {
+        each.name: args[place] if place < len(args) else kwargs.get(each.name, each.default_value)
+        for place, each in enumerate(operator._schema.arguments)
+    }
 
 
 def in_forward_mode() -> bool:
@@ -110,6 +138,23 @@ def is_plain(module: Any, types: Container[type]) -> bool:
         or _all_modules._global_backward_hooks
         or _all_modules._global_backward_pre_hooks
     )
+
+
+def member_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """Where a module keeps its attributes."""
+    return [vars(module), module._parameters, module._buffers, module._modules]
+
+
+def share_members(module: nn.Module, other: nn.Module) -> None:
+    for name in "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set":
+        vars(module)[name] = vars(other)[name]
+
+
+def hook_tables(modules: Iterable[nn.Module]) -> list[dict]:
+    """Where the hooks lie that calling these modules would fire."""
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    of_all = [getattr(_all_modules, "_global" + kind) for kind in kinds]
+    return of_all + [getattr(module, kind) for module in modules for kind in kinds]
 
 
 def direct_apply(node: Any) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsepool.kernels.backends import kernels_on
 from sparsepool.kernels.operators import operator
+from sparsepool.kernels.padding import refuse_padded
 from sparsepool.kernels.precision import widened
 
 
@@ -58,6 +59,7 @@ def in_torch(x: Tensor, dim: int, window: ResponseWindow) -> Tensor:
 
 @operator(fake=_room, twin=in_torch)
 def local_response_norm(x: Tensor, dim: int, window: ResponseWindow) -> Tensor:
+    refuse_padded((x.shape[dim],), "it has a local response norm across the rows")
     return _run(x, dim, window, None)
 
 

@@ -13,6 +13,7 @@ from sparsepool.kernels.backends import kernels_on, serves
 from sparsepool.kernels.indexing import positions, unsorted
 from sparsepool.kernels.internals import empty_on
 from sparsepool.kernels.operators import operator
+from sparsepool.kernels.padding import count_of
 from sparsepool.kernels.sites import geometry_fields, repeated_rows
 from sparsepool.kernels.tables import (
     NO_GROUPS,
@@ -148,6 +149,8 @@ def _fill(search: Search, found: Found) -> None:
             "slots": slots,
             "pitch": pitch_of(slots),
             "input_rows": inputs.coords.shape[0],
+            "output_count": count_of(slots),
+            "input_count": count_of(inputs.coords.shape[0]),
             "geometry": geometry_fields(geometry, transposed),
         },
         neighbors=found.neighbors,

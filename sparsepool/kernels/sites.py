@@ -14,6 +14,7 @@ from sparsepool.kernels import cells
 from sparsepool.kernels.backends import kernels_on
 from sparsepool.kernels.indexing import positions, refusing, unsorted
 from sparsepool.kernels.operators import operator, unknown_size, with_twin
+from sparsepool.kernels.padding import refuse_padded
 from sparsepool.kernels.streams import note_written, overtake
 from sparsepool.kernels.tables import INT32, Axes, Box, Geometry, Groups, Sorted
 
@@ -128,6 +129,7 @@ def sort_sites(
 ) -> Survey:
     """Sorts integer coordinates stably. An empty `spatial_shape` and a `batch_size` of 0 set no limit."""
     rows, width = coords.shape
+    refuse_padded((rows,), "it sorts sites of its own, as `voxelize`, `prune` and `union` make them")
     if rows >= INT32.stop:
         raise ValueError(f"coords has {rows} rows; expected under 2^31.")
     narrow = coords.to(torch.int32).contiguous()
@@ -150,7 +152,7 @@ def geometry_fields(geometry: Geometry, transposed: bool) -> dict:
     return {"dims": len(geometry.size), **geometry._asdict(), "transposed": transposed}
 
 
-def _output_box(box: Box, geometry: Geometry, transposed: bool, limits: Limits) -> Box:
+def output_box(box: Box, geometry: Geometry, transposed: bool, limits: Limits) -> Box:
     """A box around all that the sites in `box` reach."""
     (least, *firsts), (greatest, *lasts) = box.low, box.high
     lows, highs = [least], [greatest]
@@ -166,7 +168,7 @@ def _output_box(box: Box, geometry: Geometry, transposed: bool, limits: Limits) 
 
 
 @functools.lru_cache(maxsize=1024)
-def _passes(geometry: Geometry, transposed: bool, shape: Axes) -> list[tuple[Geometry, Limits, int]]:
+def passes(geometry: Geometry, transposed: bool, shape: Axes) -> list[tuple[Geometry, Limits, int]]:
     """Geometries that reach, one after another, what `geometry` does: each with the limits of its axes, and
     the most cells that a site reaches."""
     dims = len(geometry.size)
@@ -183,6 +185,38 @@ def _passes(geometry: Geometry, transposed: bool, shape: Axes) -> list[tuple[Geo
     return [(part, limits, part.most_reached(transposed)) for part, limits in parts]
 
 
+def reach_into(
+    room: Tensor,
+    count: Tensor,
+    coords: Tensor,
+    input_count: Tensor | None,
+    geometry: Geometry,
+    transposed: bool,
+    box: Box,
+    per_site: int,
+) -> None:
+    """One of the `passes`, with no host read. `count` includes cells that `room` has no rows for."""
+    kernels_on(coords).reach_sites(
+        coords=coords,
+        rows=coords.shape[0],
+        input_count=input_count,
+        geometry=geometry_fields(geometry, transposed),
+        box=box,
+        per_site=per_site,
+        reached=room,
+        capacity=room.shape[0],
+        count=count,
+    )
+
+
+def check_reach(rows: int, per_site: int, box: Box) -> None:
+    if rows * per_site >= INT32.stop:
+        raise ValueError(
+            f"these sites and this kernel give {rows * per_site} cells to sort; the limit is 2^31."
+        )
+    box.check("the output sites")
+
+
 @with_twin(lambda coords, geometry, transposed, limits, *_: cells.reach(coords, geometry, transposed, limits))
 def _reach(
     coords: Tensor, geometry: Geometry, transposed: bool, _: Limits, box: Box, per_site: int
@@ -193,15 +227,7 @@ def _reach(
         kernels = kernels_on(coords)
         room = kernels.empty((min(rows * per_site, box.cells), width), (width, 1), torch.int32)
         count = kernels.empty((1,), (1,), torch.int32)
-        kernels.reach_sites(
-            coords=coords,
-            rows=rows,
-            geometry=geometry_fields(geometry, transposed),
-            box=box,
-            per_site=per_site,
-            reached=room,
-            count=count,
-        )
+        reach_into(room, count, coords, None, geometry, transposed, box, per_site)
         return room[: int(count)]
 
     reached = overtake(find, coords)
@@ -227,15 +253,12 @@ def reach_sites(
 ) -> NewSites:
     """The cells of the output grid that the sites reach, sorted."""
     box = Box.of(bounds.tolist())
-    for part, limits, per_site in _passes(geometry, transposed, spatial_shape):
-        box = _output_box(box, part, transposed, limits)
-        if not (candidates := coords.shape[0] * per_site) or not box.cells:
+    for part, limits, per_site in passes(geometry, transposed, spatial_shape):
+        box = output_box(box, part, transposed, limits)
+        if not (coords.shape[0] and box.cells):
             return NewSites(coords.new_empty((0, coords.shape[1])), no_bounds(coords.shape[1]))
-        if candidates >= INT32.stop:
-            raise ValueError(
-                f"these sites and this kernel give {candidates} cells to sort; the limit is 2^31."
-            )
-        coords = _reach(coords, part, transposed, limits, box.check("the output sites"), per_site)
+        check_reach(coords.shape[0], per_site, box)
+        coords = _reach(coords, part, transposed, limits, box, per_site)
     return NewSites(coords, box.bounds())
 
 

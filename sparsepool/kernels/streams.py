@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from sparsepool.kernels.internals import current_gpu, current_stream_handle
+from sparsepool.kernels.internals import current_gpu, current_stream_handle, dispatch_modes
 
 _streams: dict[tuple[int, int], torch.cuda.Stream] = {}
 # For coordinates that an operator made: the event after which they are written, or None if they are.
@@ -35,8 +35,13 @@ def note_written(coords: Tensor, *, finished: bool) -> None:
 def overtake(work: Callable[[], Tensor], coords: Tensor) -> Tensor:
     """Do work that reads only `coords` ahead of the queued layers, if it is known when they are written."""
     gpu = coords.get_device()
-    # Setting a stream would set the device.
-    if not coords.is_cuda or gpu != current_gpu() or (event := _written.get(coords, False)) is False:
+    # Setting a stream would set the device, and not every torch can hand a stream to a dispatch mode.
+    if (
+        not coords.is_cuda
+        or gpu != current_gpu()
+        or dispatch_modes()
+        or (event := _written.get(coords, False)) is False
+    ):
         return work()
     stream, side = current_stream(gpu), _side_stream(gpu)
     if event is not None:

@@ -17,6 +17,7 @@ from sparsepool.kernels.internals import (
     in_torch_func,
     uncompiled,
 )
+from sparsepool.kernels.padding import only_onlookers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,11 +32,11 @@ def transforming() -> bool:
 
 
 def tracing() -> bool:
-    """Under a compiler, an exporter, a transform or any dispatch mode. Sizes may then be symbols."""
+    """Under a compiler, an exporter, a transform or another's dispatch mode. Sizes may then be symbols."""
     if is_dynamo_compiling():
         return True
     if (
-        dispatch_modes()
+        (dispatch_modes() and not only_onlookers())
         or (in_dispatch_mode() and early_dispatch_modes())
         or in_torch_func()
         or in_forward_mode()

@@ -16,7 +16,7 @@ __device__ void for_each_gradient(const S& strip, const NormBackward& from, cons
     uint32_t passed;
   };
   strip.template for_each_row<kBytesAhead / sizeof(typename S::Values)>(
-      from.rows, backwards,
+      real_rows(from.rows, from.count), backwards,
       [&](int64_t row) {
         return Row{strip.load(from.grad, row, from.grad_pitch), strip.load(from.features, row),
                    from.passed ? from.passed[strip.byte_of_bits(row)] : 0xffu};
@@ -56,7 +56,7 @@ __device__ float2 finish_sums(const S& strip, const Args& args, const Partials& 
   const int channel = strip.assigned_channel();
   const Moments moments = channel >= 0 ? Moments::of(from.norm, from.channels, channel) : Moments{};
   float2 sums = strip.add_partials(partials);
-  if (from.rows) sums.y *= moments.inverse_deviation(from.norm);
+  if (real_rows(from.rows, from.count)) sums.y *= moments.inverse_deviation(from.norm);
   if (blockIdx.y == 0 && channel >= 0) {
     if (args.bias_grad) write(args.bias_grad, channel, sums.x);
     if (args.weight_grad) write(args.weight_grad, channel, sums.y);
@@ -86,6 +86,8 @@ __global__ void __launch_bounds__(kThreadsForGrad, 1)
   await_predecessor();
   const NormBackward& from = args.from;
   const S strip(from.channels);
+  strip.clear_padding(args.features_grad, from.rows, from.count);
+  strip.clear_padding(args.residual_grad, from.rows, from.count);
   float2 sums{};
   if (partials) sums = finish_sums(strip, args, partials);
   Backpropagator assigned{}, of_channel[kStripWidth];

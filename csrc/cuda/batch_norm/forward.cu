@@ -10,10 +10,11 @@ namespace {
 template <typename S>
 __device__ float typical_value(const S& strip, const BatchMomentsArgs& args) {
   const int channel = strip.assigned_channel();
-  if (channel < 0 || args.rows == 0) return 0;
+  const int64_t rows = real_rows(args.rows, args.count);
+  if (channel < 0 || rows == 0) return 0;
   const auto* column = static_cast<const typename S::T*>(args.features) + channel;
-  const float a = column[0], b = column[args.rows / 2 * args.channels];
-  const float c = column[(args.rows - 1) * args.channels];
+  const float a = column[0], b = column[rows / 2 * args.channels];
+  const float c = column[(rows - 1) * args.channels];
   return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c));
 }
 
@@ -34,7 +35,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   float typical[kStripWidth], sums[2][kStripWidth] = {};
   strip.broadcast(typical_value(strip, args), typical);
   strip.template for_each_row<8 / sizeof(typename S::T)>(
-      args.rows, false, [&](int64_t row) { return strip.load(args.features, row); },
+      real_rows(args.rows, args.count), false, [&](int64_t row) { return strip.load(args.features, row); },
       [&](int64_t, const auto& x) {
         for (int i = 0; i < kStripWidth; ++i) {
           const float away = x[i] - typical[i];
@@ -42,13 +43,14 @@ __global__ void __launch_bounds__(kMostThreads, 1)
         }
       });
   strip.store_partial(partials, sums);
-  if (blockIdx.y == 0 && strip.assigned_channel() == 0) count_batch(batches_tracked, args.rows);
+  if (blockIdx.y == 0 && strip.assigned_channel() == 0)
+    count_batch(batches_tracked, real_rows(args.rows, args.count));
 }
 
 // The assigned channel's moments, which the first row of blocks also stores.
 template <typename S>
 __device__ Moments finish_moments(const S& strip, const BatchMomentsArgs& args, const Partials& partials) {
-  const float typical = typical_value(strip, args), count = args.rows;
+  const float typical = typical_value(strip, args), count = real_rows(args.rows, args.count);
   const float2 sums = strip.add_partials(partials);
   const float away = sums.x / fmaxf(count, 1);
   const Moments moments{count, typical + away, max_or_nan(fmaf(-away, away, sums.y / fmaxf(count, 1)), 0)};
@@ -76,7 +78,7 @@ __device__ void track_statistics(const BatchNormArgs& args, const Moments& momen
 }
 
 HOST_DEVICE BatchMomentsArgs moments_args(const BatchNormArgs& args) {
-  return {args.features, args.dtype, args.rows, args.channels, args.norm.moments};
+  return {args.features, args.dtype, args.rows, args.count, args.channels, args.norm.moments};
 }
 
 // Without partials, the norm has its moments already. The passes that follow a reduction run backwards: the
@@ -86,6 +88,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     normalize(const __grid_constant__ BatchNormArgs args, Partials partials) {
   await_predecessor();
   const S strip(args.channels);
+  strip.clear_padding(args.out, args.rows, args.count);
   Moments moments{};
   if (partials) moments = finish_moments(strip, moments_args(args), partials);
   Normalizer assigned{}, of_channel[kStripWidth];
@@ -101,7 +104,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   };
   const float least = args.relu ? 0.f : -INFINITY;
   strip.template for_each_row<4 / sizeof(typename S::T)>(
-      args.rows, true,
+      real_rows(args.rows, args.count), true,
       [&](int64_t row) {
         return Row{strip.load(args.features, row),
                    args.residual ? strip.load(args.residual, row) : typename S::Values{}};

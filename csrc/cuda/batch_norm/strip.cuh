@@ -15,13 +15,19 @@ namespace sparsepool {
 
 constexpr int kStripWidth = 8, kBlockChannels = 16 * kStripWidth, kMostThreads = 1024;
 
+// How many of `most` blocks, with `down` threads along the rows each, the rows are shared among.
+HOST_DEVICE int blocks_for(int64_t rows, int down, int most) {
+  const int enough = 4 * down * most;  // So the division has 32 bits.
+  return rows < 1 ? 1 : ceil_div(rows < enough ? int(rows) : enough, 4 * down);
+}
+
 // A block's threads lie along the channels (x) and the rows (y), and so do the blocks. There is always one.
 inline Grid grid_over(int64_t rows, int channels, int threads, const Launch& launch) {
   const int strips = ceil_div(int64_t{channels}, kStripWidth),
             columns = ceil_div(strips, kBlockChannels / kStripWidth);
   const int across = ceil_div(strips, columns), down = threads / across;
   const int most = std::max(gpu_of(launch).multiprocessors / columns, 1);
-  return {dim3(columns, std::clamp<int64_t>(ceil_div(rows, 4 * down), 1, most)), dim3(across, down), 0, true};
+  return {dim3(columns, blocks_for(rows, down, most)), dim3(across, down), 0, true};
 }
 
 // Two sums for each channel, from each block of a reduction.
@@ -83,11 +89,13 @@ class Strip {
     return row * ceil_div(channels_, kStripWidth) + first_ / kStripWidth;
   }
 
-  // use(row, fetch(row)) for the thread's rows, with kBatch fetches under way at a time.
+  // use(row, fetch(row)) for the thread's rows, with kBatch fetches under way at a time. A grid that was
+  // sized for padding too leaves its spare blocks idle, so the order of a sum follows the real rows alone.
   template <int kBatch, typename Fetch, typename Use>
   __device__ void for_each_row(int64_t rows, bool backwards, Fetch fetch, Use use) const {
-    if (first_ >= channels_) return;
-    const int64_t stride = int64_t{gridDim.y} * blockDim.y;
+    const int blocks = blocks_for(rows, blockDim.y, gridDim.y);
+    if (first_ >= channels_ || blockIdx.y >= blocks) return;
+    const int64_t stride = blocks * blockDim.y;
     const auto row_at = [&](int64_t place) { return backwards ? rows - 1 - place : place; };
     int64_t place = int64_t{blockIdx.y} * blockDim.y + threadIdx.y;
     for (; place + (kBatch - 1) * stride < rows; place += kBatch * stride) {
@@ -99,6 +107,16 @@ class Strip {
     }
 #pragma unroll 1
     for (; place < rows; place += stride) use(row_at(place), fetch(row_at(place)));
+  }
+
+  // `matrix` may be null.
+  __device__ void clear_padding(void* matrix, int64_t rows, const int32_t* count) const {
+    if (!matrix || !count || first_ >= channels_) return;
+    const float zeros[kStripWidth] = {};
+#pragma unroll 1
+    for (int64_t row = *count + int64_t{blockIdx.y * blockDim.y + threadIdx.y}; row < rows;
+         row += gridDim.y * blockDim.y)
+      store(matrix, row, zeros);
   }
 
   // A block's first threads are each assigned one of its channels. For the others this is negative.

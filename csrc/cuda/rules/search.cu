@@ -201,18 +201,19 @@ template <int kWidth, bool kMasks>
 __global__ void fill_table(const __grid_constant__ Search args, const __grid_constant__ Window window,
                            const __grid_constant__ Found found) {
   await_predecessor();
-  const int64_t slot = thread_index();
-  const Site<kWidth> site = as_sites<kWidth>(args.outputs)[min(slot, args.slots - 1)];
+  const int64_t slot = thread_index(), slots = real_rows(args.slots, args.output_count);
+  const Site<kWidth> site = as_sites<kWidth>(args.outputs)[max(min(slot, slots - 1), int64_t{0})];
   const Window::Axis& across = window.axis(0);
   const int64_t first = Site<2>{site.at[0], clamp_to_int32(across.first(site.at[1]).whole)}.digit(0);
   const int64_t last = Site<2>{site.at[0], clamp_to_int32(across.last(site.at[1]).whole)}.digit(0);
-  const Range slices = slices_between(as_sites<kWidth>(args.inputs), args.input_rows,
-                                      __shfl_sync(kAllLanes, first, 0), __shfl_sync(kAllLanes, last, 31));
+  const Range slices =
+      slices_between(as_sites<kWidth>(args.inputs), real_rows(args.input_rows, args.input_count),
+                     __shfl_sync(kAllLanes, first, 0), __shfl_sync(kAllLanes, last, 31));
 
   Searcher<kWidth, kMasks> searcher{
       args, window, found.offsets, {found, window, uint32_t(slot), uint32_t(args.pitch)}, slices};
   for (int axis = 0; axis < kWidth - 1; ++axis) searcher.cells[axis] = {window.axis(axis), site.at[1 + axis]};
-  if (slot < args.slots && searcher.cells[kWidth - 2].count > 0) searcher.template visit<1>(site, 0);
+  if (slot < slots && searcher.cells[kWidth - 2].count > 0) searcher.template visit<1>(site, 0);
   searcher.column.finish(found.offsets);
 }
 

@@ -102,9 +102,8 @@ __global__ void __launch_bounds__(kCooperativeThreads)
     const uint32_t i = first + lane_index();
     const bool kept = i < own.end && is_new(i);
     const uint32_t lanes = __ballot_sync(kAllLanes, kept);
-    if (kept)
-      as_sites<kWidth>(args.reached)[next + count_before_lane(lanes)] =
-          site_of<kWidth>(args.box, sorter.keys[i]);
+    if (const int64_t place = next + count_before_lane(lanes); kept && place < args.capacity)
+      as_sites<kWidth>(args.reached)[place] = site_of<kWidth>(args.box, sorter.keys[i]);
     next += __popc(lanes);
   }
   if (thread_index() == gridDim.x * kCooperativeThreads - 1) *args.count = next;

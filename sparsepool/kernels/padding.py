@@ -1,0 +1,56 @@
+"""Rows that are padding, as the operators learn of them while `sparsepool.graphed` records a model.
+
+There every list of sites has a capacity that no other size has, so a tensor's count of rows tells which list
+it lies on. That also serves a norm which is handed bare features.
+"""
+
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from sparsepool.kernels.internals import DispatchMode, dispatch_modes, mode_at
+
+
+class Onlooker(DispatchMode):
+    """A dispatch mode that is no tracer: it sees torch's operators, while our kernels run as they always do.
+
+    Torch hands a thread's modes on to the threads that run its backward pass.
+    """
+
+
+class Padding(Onlooker):
+    def count_of(self, rows: int) -> Tensor | None:
+        """int32 `[1]` on the device: how many of so many rows are real. None if they are not padded."""
+        raise NotImplementedError
+
+    def sites_at(self, coords: Tensor, spatial_shape: tuple[int, ...] | None, batch_size: int) -> Any:
+        """The sites that padded coordinates were taken from."""
+        raise NotImplementedError
+
+
+def only_onlookers() -> bool:
+    return all(isinstance(mode_at(place), Onlooker) for place in range(dispatch_modes()))
+
+
+def padding() -> Any:
+    """This thread's `Padding`, or None."""
+    modes = map(mode_at, range(dispatch_modes()))
+    return next((mode for mode in modes if isinstance(mode, Padding)), None)
+
+
+def count_of(rows: int) -> Tensor | None:
+    return mode.count_of(rows) if dispatch_modes() and (mode := padding()) else None
+
+
+class NotReplayableError(RuntimeError):
+    pass
+
+
+def refuse(fault: str, advice: str = "Do that outside the graphed module") -> NoReturn:
+    raise NotReplayableError(f"sparsepool.graphed cannot replay this model: {fault}. {advice}.")
+
+
+def refuse_padded(shape: tuple[int, ...], fault: str) -> None:
+    """For a kernel that would take padding for real rows."""
+    if dispatch_modes() and any(count_of(size) is not None for size in shape):
+        refuse(fault)
