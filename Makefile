@@ -7,7 +7,7 @@ GPUS := 7.5 8.0+PTX 9.0 10.0 12.0
 JOBS := auto
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1
 GPU_TOOLS := memcheck initcheck racecheck
-NOT_OF_KERNELS := data segment test_compile.py test_tracers.py test_demos.py test_docs.py test_install.py
+NOT_OF_KERNELS := data segment test_compile.py test_tracers.py test_graphed.py test_demos.py test_docs.py test_install.py
 
 # NVIDIA's compiler wheels, if the CUDA kernels are wanted and no toolkit will do.
 ADD_NVCC := $(BIN)/python build_support/toolkit.py | xargs -r $(PIP)
@@ -75,7 +75,7 @@ $(GPU_TOOLS): kernels
 
 # docs/performance.md says what this needs.
 benchmark: kernels
-	for script in unet cards layers scaling depthwise report; do $(BIN)/python benchmarks/$$script.py || exit; done
+	for script in unet graphed cards layers scaling depthwise report; do $(BIN)/python benchmarks/$$script.py || exit; done
 
 kernels: .venv/installed
 	$(ADD_NVCC)

@@ -50,23 +50,28 @@ def variants(library: str, workload: str, precision: str) -> list[Variant]:
     ]
 
 
-class Ours(sp.models.UNet):
+class Ours(nn.Module):
+    def __init__(self, stem: int, graphed: bool) -> None:
+        super().__init__()
+        unet = sp.models.UNet(IN_CHANNELS, CLASSES, stem_kernel=stem)
+        self.unet = sp.graphed(unet) if graphed else unet
+
     def forward(self, features: Tensor, *sites: Any) -> Tensor:
-        return super().forward(sp.SparseTensor(features, *sites)).features
+        return self.unet(sp.SparseTensor(features, *sites)).features
 
 
 @functools.cache
 def network(library: str, stem: int, norms: bool = True) -> nn.Module:
     """The same random state on every library."""
-    if library == "sparsepool":
-        net: nn.Module = Ours(IN_CHANNELS, CLASSES, stem_kernel=stem)
+    if library not in MODULES:
+        net: nn.Module = Ours(stem, graphed=library == "graphed")
     else:
         net = spconv_unet.build(importlib.import_module(MODULES[library]), IN_CHANNELS, CLASSES, stem, norms)
     generator = torch.Generator().manual_seed(0)
     for name, tensor in net.state_dict().items():
         if tensor.dim() > 1:
             values = torch.randn(tensor.shape, generator=generator) / tensor[0].numel() ** 0.5
-            if library != "sparsepool" and tensor.shape[1:-1] == (1, 1, 1):
+            if library in MODULES and tensor.shape[1:-1] == (1, 1, 1):
                 values = values.flatten(1).T.reshape(tensor.shape)  # spconv reads these as [in, out].
             tensor.copy_(values)
         elif tensor.is_floating_point():

@@ -1,8 +1,8 @@
 """SparseTensor: a row of features on each active site."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +33,16 @@ def check_features(features: Tensor, coords: Tensor) -> None:
     check_channels("features", shape[1])
     if features.device != coords.device:
         raise ValueError(f"features are on {features.device} and coords on {coords.device}; move one.")
+
+
+class Parts(NamedTuple):
+    """A sparse tensor, ours or a stand-in's, as `graphed` has it from `_parts` and for `_from_parts`."""
+
+    features: Tensor
+    sites: tuple[Sites, ...]  # Its own, and then all others that it remembers.
+    layout: Hashable  # All else that it holds, if that is neither in `others` nor in `owner`.
+    others: Any = None  # Further tensors and numbers.
+    owner: Any = None  # What the tensors of one input share, such as a manager. For None, one is made.
 
 
 # A dataclass, because DistributedDataParallel looks for tensors inside those and inside no other class.
@@ -118,10 +128,7 @@ class SparseTensor:
         """`[B, C, *spatial_shape]`, with 0 where no site is active."""
         if self.spatial_shape is None:
             raise ValueError("dense() needs a spatial_shape, and this tensor's grid has no edges.")
-        coords = self._sites.current().checked_coords()
-        dense = self.features.new_zeros((self.batch_size, self.features.shape[1], *self.spatial_shape))
-        dense.movedim(1, -1)[coords.long().unbind(1)] = self.features
-        return dense
+        return self._sites.current().dense(self.features)
 
     @staticmethod
     def from_dense(t: Tensor) -> "SparseTensor":
@@ -131,6 +138,15 @@ class SparseTensor:
             raise ValueError(f"t must be [B, C, *shape] with 1 to {MAX_DIMS} axes, got {list(t.shape)}.")
         coords = true_places((t != 0).any(1))
         return SparseTensor(t.movedim(1, -1)[coords.unbind(1)], coords, t.shape[2:], t.shape[0], check=False)
+
+    def _parts(self) -> Parts:
+        sites = self._sites.current(), *[step.sites.current() for step in self._steps]
+        return Parts(self.features, sites, tuple([step.geometry for step in self._steps]))
+
+    @staticmethod
+    def _from_parts(parts: Parts) -> "SparseTensor":
+        geometries: Any = parts.layout
+        return on_sites(parts.features, parts.sites[0], tuple(map(Step, geometries, parts.sites[1:])))
 
     def __repr__(self) -> str:
         rows, channels = self.features.shape

@@ -46,7 +46,7 @@ LEVELS = [
     "rules",
     "tensor",
     "pytree functional",
-    "nn voxels",
+    "nn voxels graphs",
     "models data compat",
     "selfcheck",
     "segment",

@@ -10,6 +10,7 @@ from sparsepool.checks import INT32, check_size, check_tensor
 from sparsepool.kernels import sites as ops
 from sparsepool.kernels.active_pooling import group_rows
 from sparsepool.kernels.indexing import positions, unsorted
+from sparsepool.kernels.padding import count_of, padding
 from sparsepool.kernels.tables import Axes, Geometry, Groups, Sorted
 from sparsepool.kernels.tracing import tracing
 from sparsepool.rules.cache import Cache, TraceCache
@@ -146,6 +147,11 @@ class Sites:
     def _group_samples(self) -> Groups:
         return group_rows((self.checked_coords() if self._check else self.coords)[:, 0], self.batch_size)
 
+    def dense(self, rows: Tensor) -> Tensor:
+        """`[B, C, *spatial_shape]`, with each site's row in its cell and 0 elsewhere."""
+        assert self.spatial_shape is not None
+        return scattered(rows, self.checked_coords(), self.batch_size, self.spatial_shape)
+
     def unbounded(self) -> "Sites":
         """The same sites on a grid without edges."""
         return self if self.spatial_shape is None else self.cache.get("unbounded", self._without_edges)
@@ -164,6 +170,12 @@ class Step(NamedTuple):
 
     geometry: Geometry
     sites: Sites
+
+
+def scattered(rows: Tensor, coords: Tensor, batch_size: int, spatial_shape: Axes) -> Tensor:
+    dense = rows.new_zeros((batch_size, rows.shape[1], *spatial_shape))
+    dense.movedim(1, -1)[coords.long().unbind(1)] = rows
+    return dense
 
 
 def check_coords(coords: Tensor) -> None:
@@ -202,6 +214,8 @@ def make_sites(
     if spatial_shape is not None:
         shape = per_axis("spatial_shape", spatial_shape, coords.shape[1] - 1, 1, INT32.stop, check_size)
     samples = 0 if batch_size is None else check_size("batch_size", batch_size, 1)
+    if not traced and count_of(coords.shape[0]) is not None:
+        return padding().sites_at(coords, shape, samples)
     survey = None
     if check or batch_size is None:
         ascending, order, bounds = ops.sort_sites(coords, shape or (), samples, True, allow_repeats)

@@ -37,7 +37,7 @@ class CoordinateManager:
         self._fields: dict[CoordinateMapKey, Tensor] = {}
         # For a field and a site set, the row of the site that holds each point.
         self._field_rows: dict[tuple[CoordinateMapKey, CoordinateMapKey], Tensor] = {}
-        self._batch_size = 0
+        self._batch_size = self._tags = 0
 
     def _sites(self, key: CoordinateMapKey) -> Sites:
         sites = self._sets.get(key)
@@ -54,7 +54,8 @@ class CoordinateManager:
 
     def _new_key(self, stride: Axes, kind: str) -> CoordinateMapKey:
         """With a tag that no set has at any stride, so that striding it finds no other's sites."""
-        return CoordinateMapKey(stride, f"{kind}-{len(self._sets) + len(self._fields)}")
+        self._tags += 1
+        return CoordinateMapKey(stride, f"{kind}-{self._tags}")
 
     def _add_apart(self, sites: Sites, stride: Axes, kind: str) -> CoordinateMapKey:
         return self._add(sites, stride, self._new_key(stride, kind).tag)

@@ -16,7 +16,7 @@ from sparsepool.compat.minkowski.options import SparseTensorQuantizationMode as 
 from sparsepool.functional.interpolation import interpolate
 from sparsepool.kernels.active_pooling import group_rows, pool_groups
 from sparsepool.rules.geometry import Sizes, per_axis
-from sparsepool.tensor import check_features, on_sites
+from sparsepool.tensor import Parts, check_features, on_sites
 
 
 class SparseTensor(Rows):
@@ -56,6 +56,26 @@ class SparseTensor(Rows):
 
     def _get_coordinates(self) -> Tensor:
         return self._manager.get_coordinates(self._key)
+
+    def _parts(self) -> Parts:
+        manager = self._manager
+        # A global pool makes its sites again whenever they are missing.
+        keys = self._key, *[key for key in manager._sets if key != self._key and min(key.stride)]
+        layout = keys, manager._batch_size, manager._tags, self.quantization_mode
+        return Parts(self._F, tuple(map(manager._sites, keys)), layout, owner=manager)
+
+    @classmethod
+    def _from_parts(cls, parts: Parts) -> "SparseTensor":
+        layout: Any = parts.layout
+        (keys, batch_size, tags, mode), manager = (
+            layout,
+            parts.owner or CoordinateManager(parts.sites[0].dims),
+        )
+        manager._batch_size, manager._tags = max(manager._batch_size, batch_size), max(manager._tags, tags)
+        manager._sets = {**dict(zip(keys, parts.sites, strict=True)), **manager._sets}
+        x = object.__new__(cls)
+        x._F, x._key, x._manager, x.quantization_mode = parts.features, keys[0], manager, mode
+        return x
 
     def _given_points(self) -> Points:
         if self._points is None:

@@ -10,7 +10,7 @@ from sparsepool.compat._points import Points
 from sparsepool.functional.routes import Route
 from sparsepool.kernels.tables import Axes, Geometry
 from sparsepool.rules.sites import Sites
-from sparsepool.tensor import SparseTensor, check_features, on_sites
+from sparsepool.tensor import Parts, SparseTensor, check_features, on_sites
 
 
 def _axes(sizes: Any) -> Axes:
@@ -77,6 +77,19 @@ class SparseConvNetTensor:
 
     def _like(self, features: Tensor) -> "SparseConvNetTensor":
         return SparseConvNetTensor(features, self.metadata, self.spatial_size)
+
+    def _parts(self) -> Parts:
+        metadata, own = self.metadata, _checked(self, self.metadata.dimension)._sites
+        others = [metadata._sites(size) for size in metadata._sets if size != own.spatial_shape]
+        return Parts(self.features, (own, *others), None, owner=metadata)
+
+    @staticmethod
+    def _from_parts(parts: Parts) -> "SparseConvNetTensor":
+        own = parts.sites[0]
+        metadata = parts.owner or Metadata(own.dims)
+        for sites in parts.sites:
+            metadata._sets.setdefault(_axes(sites.spatial_shape), sites)
+        return SparseConvNetTensor(parts.features, metadata, torch.tensor(own.spatial_shape, device="cpu"))
 
     def get_spatial_locations(self, spatial_size: Any = None) -> Tensor:
         return self.metadata.getSpatialLocations(self.spatial_size if spatial_size is None else spatial_size)

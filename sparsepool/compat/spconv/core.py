@@ -14,7 +14,7 @@ from sparsepool.functional.active_pooling import merged
 from sparsepool.kernels.tables import Geometry
 from sparsepool.kernels.tracing import tracing, uses_sites
 from sparsepool.rules.sites import Sites
-from sparsepool.tensor import SparseTensor, check_features, on_sites
+from sparsepool.tensor import Parts, SparseTensor, check_features, on_sites
 
 
 class ConvAlgo(enum.Enum):
@@ -68,6 +68,9 @@ _PARTS = (
     "force_algo",
     "benchmark_record",
 )
+
+
+_NOT_AMONG_OTHERS = {"_features", "_indices", "spatial_shape", "batch_size", "indice_dict", "grid"}
 
 
 class SparseConvTensor:
@@ -183,6 +186,32 @@ class SparseConvTensor:
         return self.replace_feature(self._features + (other if isinstance(other, Tensor) else other.features))
 
     __radd__ = __iadd__ = __add__
+
+    def _parts(self) -> Parts:
+        steps = self.indice_dict.values()
+        sites = (
+            checked(self)._sites,
+            *[end.current() for step in steps for end in (step._source, step._target)],
+        )
+        keys = [
+            (key, step._geometry, step._transposed, step.is_subm) for key, step in self.indice_dict.items()
+        ]
+        others = {name: value for name, value in vars(self).items() if name not in _NOT_AMONG_OTHERS}
+        return Parts(self._features, sites, tuple(keys), others)
+
+    @staticmethod
+    def _from_parts(parts: Parts) -> "SparseConvTensor":
+        indices, (sites, *ends) = {each: Indices(None, each) for each in parts.sites}, parts.sites
+        x = SparseConvTensor(parts.features, sites.coords, sites.spatial_shape, sites.batch_size)
+        vars(x).update(parts.others, _indices=indices[sites])
+        keys: Any = parts.layout
+        for (key, geometry, transposed, is_subm), source, target in zip(
+            keys, ends[::2], ends[1::2], strict=True
+        ):
+            x.indice_dict[key] = IndiceData(
+                geometry, transposed, source, target, indices[source], indices[target], is_subm
+            )
+        return x
 
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
