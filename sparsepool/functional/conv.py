@@ -18,7 +18,7 @@ from sparsepool.kernels.active_pooling import spread_groups
 from sparsepool.kernels.backends import KERNEL_DTYPES, serves
 from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.tables import Axes, Groups
-from sparsepool.kernels.tracing import exporting, exporting_to_onnx, tracing, transforming, uses_sites
+from sparsepool.kernels.tracing import exporting, exporting_to_onnx, transforming, uses_sites
 from sparsepool.rules.geometry import Sizes, strided_geometry, submanifold_geometry
 from sparsepool.rules.links import plan
 from sparsepool.rules.sites import Sites
@@ -41,8 +41,8 @@ def convolve(
     The weight's shape has been checked. Of the rows on one site, the first goes on to other sites, and each
     gets its site's value on the way back.
     """
-    features, shape, traced = _in_computed_type(features, weight), weight.shape, tracing()
-    dtype, is_cuda, (inputs, outputs, geometry, transposed, _) = features.dtype, features.is_cuda, route
+    features, (inputs, outputs, geometry, transposed, _) = _in_computed_type(features, weight), route
+    shape, dtype, is_cuda, traced = weight.shape, features.dtype, features.is_cuda, inputs.is_traced
     if bias is not None:
         bias = check_vector("bias", bias, shape[0], features)
     if norm is not None:
@@ -76,7 +76,7 @@ def convolve(
                 if is_cuda and shape[-1] % 8 and serves(features):
                     features, weight = _padded_once(features, weight)
                 return conv_block(
-                    features, weight, bias, residual, norm_weight, norm_bias, planned, norm, relu
+                    features, weight, bias, residual, norm_weight, norm_bias, (planned, norm, relu)
                 )
         elif norm is not None and not norm.training:
             if planned.table is not None and serves(features):

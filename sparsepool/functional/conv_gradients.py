@@ -14,7 +14,7 @@ from sparsepool.functional.derivatives import by_recomputing, derivative
 from sparsepool.kernels import conv as ops
 from sparsepool.kernels.backends import serves
 from sparsepool.kernels.batch_norm import Norm, batch_norm, batch_norm_grad
-from sparsepool.kernels.internals import direct_apply
+from sparsepool.kernels.internals import direct_apply, graph_is_retained
 from sparsepool.kernels.precision import sum_type
 from sparsepool.kernels.search import pair_fields
 from sparsepool.kernels.tables import Links
@@ -80,7 +80,10 @@ def _(
 
 
 class _ConvBlock(torch.autograd.Function):
-    """`conv` of one group, then `batch_norm` if there is a norm. One node for both spares the host."""
+    """`conv` of one group, then `batch_norm` if there is a norm. One node for both spares the host.
+
+    So does keeping the plan as it is: saving each of its tensors would take a tenth of a layer's time.
+    """
 
     @staticmethod
     def forward(
@@ -91,60 +94,59 @@ class _ConvBlock(torch.autograd.Function):
         residual: Tensor | None,
         norm_weight: Tensor | None,
         norm_bias: Tensor | None,
-        planned: Plan,
-        norm: Norm | None,
-        relu: bool,
+        settings: tuple[Plan, Norm | None, bool],
     ) -> Tensor:
-        served = serves(features)
+        (planned, norm, relu), served = settings, serves(features)
+        ctx.settings = settings
         if planned.table is None or not served:
             out = ops.conv.run(features, weight, bias, planned.links, 1, False)
         else:
             out = ops.dense(features, weight, planned.table, False, None if bias is None else {"bias": bias})
+        # Backward may search the sites, so it must fail if they have been written to.
+        coords = planned.links.inputs.coords, planned.links.outputs.coords
         if norm is None:
-            ctx.settings = planned.settings, None, False
-            ctx.save_for_backward(features, weight, bias, *planned.saved)
+            ctx.save_for_backward(features, weight, bias, *coords)
             return out
         normalized, *records = (batch_norm.kernel if served else batch_norm.run)(
             out, residual, norm, relu, True
         )
-        ctx.settings = planned.settings, norm[5:], relu
-        ctx.save_for_backward(features, weight, bias, *planned.saved, out, norm_weight, norm_bias, *records)
+        ctx.save_for_backward(features, weight, bias, *coords, out, norm_weight, norm_bias, *records)
         return normalized
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple:
-        saved, (geometry, settings, relu), needs = ctx.saved_tensors, ctx.settings, ctx.needs_input_grad
-        (features, weight, bias), links = saved[:3], Links.join(saved[3:], geometry)
+        features, weight, bias, _, _, *for_norm = ctx.saved_tensors
+        ((links, _, reverse, pairs), norm, relu), needs = ctx.settings, ctx.needs_input_grad
         direct = serves(grad) and not (torch.is_grad_enabled() or tracing())
         norm_grads: Sequence[Tensor | None] = None, None, None
-        if settings is not None:
-            sums, norm_weight, norm_bias, *records = saved[-6:]
-            norm = Norm._make((norm_weight, norm_bias, None, None, None, *settings))
+        if norm is not None:
+            sums, norm_weight, norm_bias, *records = for_norm
+            norm = Norm(norm_weight, norm_bias, None, None, None, *norm[5:])
             if direct:
                 grad, *norm_grads = batch_norm_grad.kernel(grad, sums, norm, relu, *records, needs[3])
             else:  # The sums that were saved are no part of the graph.
                 sums = ops.conv(features, weight, bias, links) if torch.is_grad_enabled() else sums
                 grad, *norm_grads = norm_gradients(grad, (True, needs[3]), sums, norm, relu, *records)
-            del sums, records
-        if not (direct and features.shape[0] and grad.shape[0]):
-            return (
-                *conv_gradients(grad, needs, features, weight, links, 1, False),
-                *norm_grads,
-                None,
-                None,
-                None,
-            )
+            del sums, records, for_norm
         # Each tensor goes as soon as it has been read, which lowers the peak.
-        del saved
-        ctx.maybe_clear_saved_tensors()
+        if not graph_is_retained():
+            del ctx.settings
+            ctx.maybe_clear_saved_tensors()
+        if not (direct and features.shape[0] and grad.shape[0]):
+            return *conv_gradients(grad, needs, features, weight, links, 1, False), *norm_grads, None
         bias_grad = grad.sum(0, dtype=sum_type(grad)) if needs[2] else None
-        grad, weight_grad = ops.padded(grad), None
+        grad, weight_grad, features_grad = ops.padded(grad), None, None
         if needs[1]:
             like = tuple(weight.shape), weight.dtype
-            weight_grad = ops.dense_weight_grad(ops.padded(features), grad, pair_fields(links), *like)
+            weight_grad = ops.dense_weight_grad(
+                ops.padded(features), grad, pairs or pair_fields(links), *like
+            )
         del features
-        features_grad = ops.conv.kernel(grad, weight, None, links, 1, True) if needs[0] else None
-        return features_grad, weight_grad, bias_grad, *norm_grads, None, None, None
+        if needs[0] and reverse is not None:
+            features_grad = ops.dense(grad, weight, reverse, True, None)
+        elif needs[0]:
+            features_grad = ops.conv.kernel(grad, weight, None, links, 1, True)
+        return features_grad, weight_grad, bias_grad, *norm_grads, None
 
 
 conv_block = direct_apply(_ConvBlock)

@@ -66,7 +66,7 @@ def derivative(
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         apply = direct_apply(type(op.name.title().replace("_", ""), (torch.autograd.Function,), methods))
 
-        def recorded(args: tuple) -> Any:
+        def recorded(*args: Any) -> Any:
             operands = inputs(*args)
             if not needs_gradient(*operands):
                 return op.run(*args)

@@ -24,7 +24,7 @@ class Level:
     def __init__(self, like: Tensor) -> None:
         self._like, self.capacity = like.new_empty((0, like.shape[1])), 0
         # These three are of the sites that it holds now.
-        self.rows, self.box = 0, Box((), ())
+        self.rows, self.box = 0, Box.of([])
         self.shape: Axes | None = None
 
     def allocate(self, capacity: int) -> None:

@@ -5,6 +5,7 @@ A layer has about 60 microseconds of host time in inference, and each public way
 
 import pkgutil
 from collections.abc import Callable, Container, Iterable, Sequence
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -70,6 +71,10 @@ early_dispatch_modes: Callable[[], int] = _private(
 in_jit_trace: Callable[[], bool] = _private("torch:_C._is_tracing", torch.jit.is_tracing)
 # Unseen, torch.func raises an error: its tensors have no memory for a kernel to read.
 in_torch_func: Callable[[], bool] = _private("torch:_C._are_functorch_transforms_active", lambda: False)
+# In a backward pass: whether the graph may be run again.
+graph_is_retained: Callable[[], bool] = _private(
+    "torch:_C._autograd._get_current_graph_task_keep_graph", lambda: True
+)
 _forward_mode = (
     torch.autograd.forward_ad
     if _private("torch.autograd.forward_ad:_current_level", None) is not None
@@ -120,9 +125,8 @@ def compiler_takes_counts() -> bool:
 compiler_takes_counts._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def writes_to(tensor: Tensor) -> int:
-    """How often torch has seen a tensor written to. No public name tells, and autograd rests on this one."""
-    return tensor._version
+# How often torch has seen a tensor written to. No public name tells, and autograd rests on this one.
+writes_to: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def is_plain(module: Any, types: Container[type]) -> bool:

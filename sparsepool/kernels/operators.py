@@ -48,7 +48,7 @@ class Operator(Generic[Parameters, Result]):
         annotations = typing.get_type_hints(run)
         self.result_type = annotations.pop("return")
         self._layout = schema.layout_of(annotations.values())
-        self.recorded: Callable[[tuple], Result] = lambda args: run(*args)  # See derivatives.py.
+        self.recorded: Callable[..., Result] = run  # See derivatives.py.
 
         results = ", ".join("Tensor" for _ in getattr(self.result_type, "_fields", "1"))
         _LIBRARY.define(f"{self.name}({', '.join(schema.declared(annotations))}) -> ({results})")
@@ -64,7 +64,7 @@ class Operator(Generic[Parameters, Result]):
             if kwargs:
                 raise TypeError(f"{self.name} has no further argument named {', '.join(kwargs)}.")
         if not tracing():
-            return self.recorded(values)
+            return self.recorded(*values)
         if transforming():
             return self.run(*values)
         if exporting_to_onnx():

@@ -268,11 +268,6 @@ def reading_of(links: Links, backward: bool = False, plain: bool = False) -> Rea
     return Reading(neighbors, rows, used, slots, neighbors.shape[1], offsets, flip, sums)
 
 
-def pair_search(links: Links) -> Search:
-    """Pairs are listed from the coarse sites, whichever way the layer runs."""
-    return search_of(links, backward=links.transposed)
-
-
 def pair_fields(links: Links) -> dict:
     """The Pairs of csrc/interface/rules.h. Both lists of sites must have rows."""
     rows = min(links.inputs.coords.shape[0], links.outputs.coords.shape[0])
@@ -280,8 +275,8 @@ def pair_fields(links: Links) -> dict:
     if links.submanifold and offsets == 1:
         return {"rows": rows, "offsets": 1}
     fine, coarse, starts = links.pairs
-    if starts is None:
-        fine, coarse, starts = build_table.run(pair_search(links), "", True, NO_GROUPS).pairs
+    if starts is None:  # Pairs are listed from the coarse sites, whichever way the layer runs.
+        fine, coarse, starts = build_table.run(search_of(links, links.transposed), "", True, NO_GROUPS).pairs
     return {
         "inputs": coarse if links.transposed else fine,
         "outputs": fine if links.transposed else coarse,

@@ -44,7 +44,7 @@ class Distinct(NamedTuple):
 
 
 def no_bounds(width: int) -> Tensor:
-    return Box((0,) * width, (0,) * width).bounds()
+    return Box.of([0] * width + [-1] * width).bounds()
 
 
 def fake_bounds(coords: Tensor, on_host: bool = True) -> Tensor:
@@ -162,9 +162,9 @@ def output_box(box: Box, geometry: Geometry, transposed: bool, limits: Limits) -
             low, high = first * stride - pad, last * stride - pad + span
         else:
             low, high = -((span - pad - first) // stride), (last + pad) // stride
-        lows.append(low if limit is None else max(low, 0))
-        highs.append(high if limit is None else min(high, limit - 1))
-    return Box.between(lows, highs)
+        lows.append(low if limit is None or low > 0 else 0)
+        highs.append(high if limit is None or high < limit else limit - 1)
+    return Box.of(lows + highs)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,7 +1,7 @@
 """Sites and index tables, as the operators take them. csrc/interface/rules.h describes their memory."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -51,41 +51,33 @@ class Geometry(NamedTuple):
 
 
 class Box(NamedTuple):
-    """The cells `low <= site < low + extent`, batch index first."""
+    """The cells `low <= site <= high`, batch index first."""
 
     low: Axes
     extent: Axes
-
-    @property
-    def cells(self) -> int:
-        return math.prod(self.extent)
-
-    @property
-    def high(self) -> Axes:
-        return tuple([low + extent - 1 for low, extent in zip(*self, strict=True)])
-
-    @staticmethod
-    def between(low: Iterable[int], high: Iterable[int]) -> "Box":
-        low = tuple(low)
-        return Box(low, tuple([max(last - first + 1, 0) for first, last in zip(low, high, strict=True)]))
+    # A tensor that version 0.1 pickled has a box without these, which nothing reads.
+    high: Axes = ()
+    cells: int = 0
 
     @staticmethod
     def of(bounds: Sequence[int]) -> "Box":
         width = len(bounds) // 2
-        return Box.between(bounds[:width], bounds[width : 2 * width])
+        low, high = tuple(bounds[:width]), tuple(bounds[width : 2 * width])
+        extent = tuple(
+            [last - first + 1 if last >= first else 0 for first, last in zip(low, high, strict=True)]
+        )
+        return Box(low, extent, high, math.prod(extent))
 
     def bounds(self) -> Tensor:
         """The box as sites carry it: each column's least value, each one's greatest, and 0 repeats."""
         return torch.from_numpy(np.array([*self.low, *self.high, 0], dtype=np.int32))
 
     def check(self, name: str) -> "Box":
-        low, high = self.low, self.high
+        low, _, high, cells = self
         if min(low) < INT32.start or max(high) >= INT32.stop:
             raise ValueError(f"{name} run from {low} to {high}, but must fit int32.")
-        if self.cells >= 2**62:
-            raise ValueError(
-                f"{name} run from {low} to {high}, a box of {self.cells} cells; the limit is 2^62."
-            )
+        if cells >= 2**62:
+            raise ValueError(f"{name} run from {low} to {high}, a box of {cells} cells; the limit is 2^62.")
         return self
 
 
@@ -141,17 +133,6 @@ class Links(NamedTuple):
     # serves both ways, with its offsets reversed.
     submanifold: bool
     repeats: bool  # Whether rows of a submanifold layer may share a site.
-
-    def split(self) -> tuple[tuple[Tensor | None, ...], tuple]:
-        """The tensors, which autograd must save, and the rest."""
-        return (*self.inputs, *self.outputs, *self.table, *self.reverse, *self.pairs, *self.sums), self[6:]
-
-    @staticmethod
-    def join(tensors: Sequence, rest: tuple) -> "Links":
-        new = tuple.__new__  # Every backward pass comes here, and this takes a third of `_make`'s time.
-        ends = new(Sorted, tensors[:2]), new(Sorted, tensors[2:4])
-        tables = new(Table, tensors[4:7]), new(Table, tensors[7:10]), new(Pairs, tensors[10:13])
-        return new(Links, (*ends, *tables, new(Groups, tensors[13:16]), *rest))
 
 
 def pitch_of(slots: int) -> int:

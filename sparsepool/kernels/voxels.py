@@ -44,7 +44,7 @@ def cells_of_points(points: Tensor, batch: Tensor | None, sizes: tuple[float, ..
         raise ValueError(f"batch runs from {low[0]:.0f} to {high[0]:.0f}; expected 0 to {INT32[-2]}.")
     if not all(map(math.isfinite, low + high)):
         check_finite(points, columns.isfinite().all(0), "cells")
-    box = Box.between(map(int, low), map(int, high)).check(
+    box = Box.of([*map(int, low), *map(int, high)]).check(
         "the batch indices and the cells points / voxel_size"
     )
     return NewSites(

@@ -22,7 +22,7 @@ def _cells_met(outputs: np.ndarray, geometry: Geometry) -> Iterator[np.ndarray]:
 
 
 def neighbors(outputs: np.ndarray, inputs: np.ndarray, geometry: Geometry) -> np.ndarray:
-    box = Box.between(inputs.min(0), inputs.max(0))
+    box = Box.of([*inputs.min(0), *inputs.max(0)])
     numbers = _cell_numbers(inputs, box)
     order = np.argsort(numbers)
     active, table = numbers[order], np.empty((geometry.offsets, len(outputs)), dtype=np.int32)

@@ -1,11 +1,9 @@
 """Planning: the tables between two lists of sites, built before any kernel reads them and then shared."""
 
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import NamedTuple
 
 from sparsepool.kernels.conv import Wanted
-from sparsepool.kernels.search import Reading, build_table, pair_search, reading_of, search_of
+from sparsepool.kernels.search import Reading, Search, build_table, pair_fields, reading_of
 from sparsepool.kernels.tables import NO_GROUPS, NO_PAIRS, NO_TABLE, Geometry, Links, Pairs, Sorted
 from sparsepool.rules.cache import Cache, TraceCache
 from sparsepool.rules.sites import Sites
@@ -15,9 +13,10 @@ class Plan(NamedTuple):
     """The links, and what a plain call of one group's kernels would otherwise work out for each layer."""
 
     links: Links
-    table: Reading | None  # None if it is not kept.
-    saved: tuple[Tensor | None, ...]  # `links.split()`
-    settings: tuple
+    # Each is None if it is not planned, or in a trace.
+    table: Reading | None = None
+    reverse: Reading | None = None
+    pairs: dict | None = None
 
 
 def plan(inputs: Sites, outputs: Sites, geometry: Geometry, transposed: bool, wanted: Wanted) -> Plan:
@@ -32,48 +31,55 @@ def plan(inputs: Sites, outputs: Sites, geometry: Geometry, transposed: bool, wa
     )
 
 
-def _plan(cache: Cache | TraceCache, *layer: Any) -> Plan:
-    links = _links(cache, *layer)
-    is_kept = isinstance(cache, Cache) and layer[-1].table
-    return Plan(links, reading_of(links) if is_kept else None, *links.split())
-
-
-def _links(
+def _plan(
     cache: Cache | TraceCache,
     inputs: Sites,
     outputs: Sites,
     geometry: Geometry,
     transposed: bool,
     wanted: Wanted,
-) -> Links:
+) -> Plan:
     # The compiler guards on which tensors are one and the same, but not on which other objects are.
     submanifold = inputs.coords is outputs.coords and geometry.is_centred
-    repeats = submanifold and inputs.may_repeat and geometry.offsets > 1
+    table, reverse, pairs, sums, repeats = NO_TABLE, NO_TABLE, NO_PAIRS, NO_GROUPS, False
     if submanifold and geometry.offsets == 1:
-        ends = (Sorted(inputs.coords, None),) * 2  # Each row meets itself alone, so only their count is read.
-        return Links(*ends, NO_TABLE, NO_TABLE, NO_PAIRS, NO_GROUPS, geometry, transposed, True, False)
-    table, reverse, pairs, sums = NO_TABLE, NO_TABLE, NO_PAIRS, NO_GROUPS
-    ends = inputs.sorted(), outputs.sorted()
-    links = Links(*ends, table, reverse, pairs, sums, geometry, transposed, submanifold, repeats)
+        source = target = Sorted(
+            inputs.coords, None
+        )  # Each row meets itself alone, so only their count is read.
+    else:
+        source, target, repeats = inputs.sorted(), outputs.sorted(), submanifold and inputs.may_repeat
+        symmetric, found_pairs = submanifold and not repeats, NO_PAIRS
+        # One search gives a table and the pairs, which are listed from the coarse sites.
+        if wanted.table:
+            upward = transposed and not symmetric
+            search = Search(target, source, geometry, upward, submanifold, repeats)
+            with_pairs = wanted.pairs and not upward and (geometry, "pairs") not in cache
+            found = cache.get(
+                (geometry, upward, wanted.table), build_table, search, wanted.table, with_pairs, NO_GROUPS
+            )
+            table, found_pairs = found.table, found.pairs if with_pairs else NO_PAIRS
+        if wanted.pairs:
+            search = Search(
+                *((source, target) if transposed else (target, source)), geometry, False, submanifold, repeats
+            )
+            pairs = cache.get((geometry, "pairs"), _pairs, search, found_pairs)
+        if wanted.reverse and not symmetric:
+            sums = inputs.repeated_rows() if repeats else NO_GROUPS
+            search = Search(source, target, geometry, not transposed, submanifold, repeats)
+            key = geometry, not transposed, wanted.reverse
+            reverse = cache.get(key, build_table, search, wanted.reverse, False, sums).table
+    links = Links(source, target, table, reverse, pairs, sums, geometry, transposed, submanifold, repeats)
+    if inputs.is_traced or not wanted.table:
+        return Plan(links)
+    # Tiles serve both ways of a symmetric layer, unless its gradient is too narrow for them.
+    has_reverse = wanted.reverse and not repeats and (wanted.reverse == wanted.table or not submanifold)
+    return Plan(
+        links,
+        reading_of(links),
+        reading_of(links, backward=True) if has_reverse else None,
+        pair_fields(links) if wanted.pairs else None,
+    )
 
-    found_pairs = NO_PAIRS
-    if wanted.table:
-        search = search_of(links, backward=False)
-        with_pairs = wanted.pairs and not search.transposed and (geometry, "pairs") not in cache
-        found = cache.get(
-            (geometry, search.transposed, wanted.table), build_table, search, wanted.table, with_pairs
-        )
-        table, found_pairs = found.table, found.pairs
-    if wanted.pairs:
-        pairs = cache.get((geometry, "pairs"), _pairs, links, found_pairs)
-    if repeats and wanted.reverse:
-        sums = inputs.repeated_rows()
-    if wanted.reverse and (repeats or not submanifold):
-        search = search_of(links, backward=True)
-        key = geometry, search.transposed, wanted.reverse
-        reverse = cache.get(key, build_table, search, wanted.reverse, False, sums).table
-    return Links(*ends, table, reverse, pairs, sums, geometry, transposed, submanifold, repeats)
 
-
-def _pairs(links: Links, found: Pairs) -> Pairs:
-    return build_table(pair_search(links), "", True).pairs if found.starts is None else found
+def _pairs(search: Search, found: Pairs) -> Pairs:
+    return build_table(search, "", True, NO_GROUPS).pairs if found.starts is None else found

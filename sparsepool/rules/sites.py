@@ -45,9 +45,9 @@ class Sites:
         self._start(survey, edits)
 
     def _start(self, survey: Survey | None, edits: Edits | TracedEdits | None) -> None:
-        self._survey, self._traced = survey, tracing()
+        self._survey, self.is_traced = survey, tracing()
         self.cache: Cache | TraceCache
-        if self._traced:
+        if self.is_traced:
             self.cache, self._edits, self._edition = TraceCache(), edits or TracedEdits(), 0
             return
         if self.coords.is_inference():  # Torch would count no writes to it, and backward could not save it.
@@ -62,11 +62,11 @@ class Sites:
 
     def current(self) -> "Sites":
         """These sites, rid of whatever no longer follows from their coordinates."""
-        if tracing() == self._traced:
+        if tracing() == self.is_traced:
             if self._edits.count(self.coords) != self._edition:
                 self._check = True
                 self._start(None, self._edits)
-        elif self._traced:  # They have come out of a trace. torch.func leaves its wrappers on them.
+        elif self.is_traced:  # They have come out of a trace. torch.func leaves its wrappers on them.
             self.coords = self.coords.clone()
             self._start(None, None)
         else:  # A trace cannot rely on what was built outside it, so it gets sites of its own.
@@ -77,9 +77,9 @@ class Sites:
 
     def hand_out(self) -> Tensor:
         """The coordinates, for a user who may write to them."""
-        if tracing() == self._traced:
+        if tracing() == self.is_traced:
             self._edits.hand_out(self.coords)
-        elif self._traced:
+        elif self.is_traced:
             return self.current().hand_out()
         return self.coords
 

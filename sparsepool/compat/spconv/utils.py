@@ -49,7 +49,9 @@ class PointToVoxel:
         self.vsize, self.coors_range = size.tolist(), low.tolist() + high.tolist()
         self.grid_size = [int(count + 0.5) for count in cells]
         self.grid_stride = [math.prod(self.grid_size[axis + 1 :]) for axis in range(self.ndim)]
-        Box((0,) * (1 + self.ndim), (1, *self.grid_size)).check("the cells of coors_range_xyz")
+        Box.of([0] * (2 + self.ndim) + [cells - 1 for cells in self.grid_size]).check(
+            "the cells of coors_range_xyz"
+        )
 
     def __call__(
         self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
