@@ -74,7 +74,7 @@ def derivative(
             return result if isinstance(result, Tensor) else op.result_type._make(result)
 
         op.recorded = recorded
-        torch.library.register_autograd(op.registered, backward, setup_context=setup_context)
+        op.register_autograd(backward, setup_context)
         return gradients
 
     return decorate

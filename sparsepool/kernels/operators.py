@@ -14,7 +14,7 @@ import torch
 
 from sparsepool.kernels import schema
 from sparsepool.kernels.backends import serves
-from sparsepool.kernels.internals import in_forward_mode
+from sparsepool.kernels.internals import in_forward_mode, uncompiled
 from sparsepool.kernels.tracing import exporting_to_onnx, tracing, transforming
 
 Parameters = ParamSpec("Parameters")
@@ -47,11 +47,16 @@ class Operator(Generic[Parameters, Result]):
         self._defaults = [(name, each.default) for name, each in inspect.signature(run).parameters.items()]
         annotations = typing.get_type_hints(run)
         self.result_type = annotations.pop("return")
-        self._layout = schema.layout_of(annotations.values())
+        self._layout, declarations = (
+            schema.layout_of(annotations.values()),
+            list(schema.declared(annotations)),
+        )
+        self.arguments_of = schema.nester(declarations, self._layout)
+        self._run_uncompiled = uncompiled(run)
         self.recorded: Callable[..., Result] = run  # See derivatives.py.
 
         results = ", ".join("Tensor" for _ in getattr(self.result_type, "_fields", "1"))
-        _LIBRARY.define(f"{self.name}({', '.join(schema.declared(annotations))}) -> ({results})")
+        _LIBRARY.define(f"{self.name}({', '.join(declarations)}) -> ({results})")
         self.registered = getattr(torch.ops.sparsepool, self.name).default
         _LIBRARY.impl(self.name, self._dispatched, "CompositeExplicitAutograd")
         torch.library.register_fake(self.registered, functools.partial(self._on_flat, fake), lib=_LIBRARY)
@@ -74,18 +79,23 @@ class Operator(Generic[Parameters, Result]):
     def flattened(self, args: tuple) -> list[Any]:
         return schema.flattened(args, self._layout)
 
-    def arguments_of(self, flat: tuple) -> list[Any]:
-        return schema.nested(iter(flat), self._layout)
+    def register_autograd(self, backward: Callable, setup_context: Callable) -> None:
+        """A compiled program runs with gradients off. Torch's node would then only cost a second dispatch."""
+        torch.library.register_autograd(self.registered, backward, setup_context=setup_context, lib=_LIBRARY)
+        for key in ("AutogradCPU", "AutogradCUDA") if hasattr(torch.library, "get_kernel") else ():
+            of_torch = torch.library.get_kernel(self.registered, key).call_boxed
+            _LIBRARY.impl(self.name, functools.partial(self._past_autograd, of_torch), key, with_keyset=True)
+
+    def _past_autograd(self, of_torch: Callable, keys: Any, *flat: Any) -> Any:
+        if torch.is_grad_enabled() or keys.has(torch.DispatchKey.Python) or tracing():
+            return of_torch(keys, *flat)
+        return self._dispatched(*flat)
 
     def result_of(self, flat: Any) -> Result:
         return schema.with_none(flat, self.result_type)
 
     def _on_flat(self, function: Callable, *flat: Any) -> Any:
         return schema.without_none(function(*self.arguments_of(flat)))
-
-    @functools.cached_property
-    def _run_uncompiled(self) -> Callable[..., Result]:
-        return torch.compiler.disable(self.run)
 
     def _dispatched(self, *flat: Any) -> Any:
         if in_forward_mode():

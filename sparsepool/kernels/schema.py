@@ -1,7 +1,7 @@
 """From a function's annotations to torch's schema. A named tuple becomes one argument for each field."""
 
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -46,9 +46,27 @@ def flattened(values: Iterable[Any], layout: tuple[Any, ...]) -> list[Any]:
     return flat
 
 
-def nested(flat: Iterator[Any], layout: tuple[Any, ...]) -> list[Any]:
-    values = [next(flat) if record is None else record[0](*nested(flat, record[1])) for record in layout]
-    return [tuple(value) if isinstance(value, list) else value for value in values]
+def _folds(layout: tuple[Any, ...], start: int) -> Iterator[tuple[slice, type]]:
+    """Where each named tuple's fields lie, once all before it and inside it have been folded into one."""
+    for place, record in enumerate(layout, start):
+        if record is not None:
+            yield from _folds(record[1], place)
+            yield slice(place, place + len(record[1])), record[0]
+
+
+def nester(declarations: list[str], layout: tuple[Any, ...]) -> Callable[[Iterable[Any]], list[Any]]:
+    """The way back from `flattened`. A compiled program takes it for every call, so it is worked out once."""
+    lists, folds = [place for place, text in enumerate(declarations) if "[]" in text], list(_folds(layout, 0))
+
+    def nested(flat: Iterable[Any]) -> list[Any]:
+        values = list(flat)
+        for place in lists:
+            values[place] = tuple(values[place])
+        for fields, record in folds:
+            values[fields] = [tuple.__new__(record, values[fields])]
+        return values
+
+    return nested
 
 
 # Torch's compilers take no optional results. No operator gives booleans, so those stand for None.
