@@ -34,7 +34,7 @@ def stage(wide: int, width: int, depth: int) -> nn.Module:
 
 
 class MinkUNet(nn.Module):
-    """Its layers come in the order of `sparsepool.models.UNet`'s. None is fused with another."""
+    """Its layers come in the order of `sparsepool.models.UNet`'s. Each is called by itself."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -3,15 +3,18 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from sparsepool.checks import check_tensor
+from sparsepool.compat.minkowski._deferred import Hidden, may_defer
 from sparsepool.compat.minkowski.keys import CoordinateMapKey
 from sparsepool.compat.minkowski.manager import CoordinateManager, _default_manager
 from sparsepool.compat.minkowski.options import SparseTensorQuantizationMode
+from sparsepool.kernels.tracing import tracing
 from sparsepool.tensor import check_features
 
 Self = TypeVar("Self", bound="Rows")
@@ -36,12 +39,24 @@ def _in_place(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], An
     return apply
 
 
+def _sum(add: Callable[[Any, Any], Any], in_place: bool) -> Callable[[Any, Any], Any]:
+    def apply(self: "Rows", other: Any) -> "Rows":
+        ours, theirs = self._still_hidden(), other._still_hidden() if isinstance(other, Rows) else None
+        is_aligned = ours and theirs and other._manager is self._manager and other._key == self._key
+        if ours and theirs and is_aligned and (total := ours.add(theirs, in_place)):
+            return self if in_place else self._like(total)
+        return add(self, other)
+
+    return apply
+
+
 # A dataclass, because DistributedDataParallel looks for tensors inside those and inside no other class.
 @dataclass(init=False, repr=False, eq=False)
 class Rows:
-    _F: Tensor
     _key: CoordinateMapKey
     _manager: CoordinateManager
+    # A layer's output may have `_hidden` in its place, until this is first read.
+    _F: Tensor = cached_property(lambda self: self._hidden.hand_out())  # type: ignore[assignment]  # noqa: RUF009
     quantization_mode: SparseTensorQuantizationMode = SparseTensorQuantizationMode.RANDOM_SUBSAMPLE
     _C: Tensor | None = None  # A copy, so a write to it moves no site.
 
@@ -65,12 +80,33 @@ class Rows:
         self._key, self._manager = key, manager
         return features, coordinates
 
-    def _like(self: Self, features: Tensor, key: CoordinateMapKey | None = None) -> Self:
+    def _like(self: Self, features: Tensor | Hidden, key: CoordinateMapKey | None = None) -> Self:
         """A tensor of the same kind and manager, from features that are known to fit."""
         other = object.__new__(type(self))
-        other._F, other._key, other._manager = features, key or self._key, self._manager
-        other.quantization_mode = self.quantization_mode
+        setattr(other, "_hidden" if isinstance(features, Hidden) else "_F", features)
+        other._key, other._manager, other.quantization_mode = (
+            key or self._key,
+            self._manager,
+            self.quantization_mode,
+        )
         return other
+
+    def _still_hidden(self) -> Hidden | None:
+        hidden = None if tracing() or torch.is_grad_enabled() else vars(self).get("_hidden")
+        return None if hidden is None or hidden.is_out or "_F" in vars(self) else hidden
+
+    def _read(self) -> Tensor:
+        """The features, for a layer that neither writes to them nor returns them."""
+        return self._F if (hidden := self._still_hidden()) is None else hidden.read()
+
+    def _output(self: Self, features: Tensor, key: CoordinateMapKey) -> Self:
+        """As `_like`, for features that nobody else has."""
+        return self._like(Hidden(features) if may_defer(features) else features, key)
+
+    def _rectified(self: Self, inplace: bool = False) -> Self:
+        if (hidden := self._still_hidden()) and hidden.is_waiting:
+            return self._like(hidden.rectified(inplace))
+        return self._like(torch.nn.functional.relu(self._F, inplace))
 
     def _check_manager(self, other: "Rows") -> None:
         if check_rows(other)._manager is not self._manager:
@@ -168,7 +204,7 @@ class Rows:
     def __len__(self) -> int:
         return self._F.shape[0]
 
-    __add__, __iadd__ = _binary(operator.add), _in_place(operator.iadd)
+    __add__, __iadd__ = _sum(_binary(operator.add), False), _sum(_in_place(operator.iadd), True)
     __sub__, __isub__ = _binary(operator.sub), _in_place(operator.isub)
     __mul__, __imul__ = _binary(operator.mul), _in_place(operator.imul)
     __truediv__ = _binary(operator.truediv)

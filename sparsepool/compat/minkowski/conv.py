@@ -57,7 +57,7 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase):
     def forward(self, input: SparseTensor, coordinates: Any = None) -> SparseTensor:
         """`coordinates` chooses the output's sites: a sparse tensor, a key, or `[N, 1 + D]`."""
         target, generator = _key_or_coordinates(input, coordinates), self.kernel_generator
-        manager, key, features = input._manager, input._key, check_floats("input", input._F)
+        manager, key, features = input._manager, input._key, check_floats("input", input._read())
         kernel, bias = self.kernel, None if self.bias is None else self.bias.view(-1)
         if features.shape[1] != self.in_channels:
             raise ValueError(f"input has {features.shape[1]} channels; expected {self.in_channels}.")
@@ -75,7 +75,7 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase):
         else:
             weight = kernel.reshape(*route.geometry.size, -1, self.out_channels).movedim(-1, 0)
             out = convolve(features, weight, route, bias=bias, groups=groups)
-        return input._like(out, key)
+        return input._output(out, key)
 
     def extra_repr(self) -> str:
         return f"in={self.in_channels}, out={self.out_channels}, {self.kernel_generator}"

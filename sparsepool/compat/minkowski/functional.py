@@ -13,6 +13,10 @@ def _on_rows(function: Callable[..., Tensor]) -> Callable[..., Any]:
     return lambda input, *args, **kwargs: check_rows(input)._like(function(input._F, *args, **kwargs))
 
 
+def relu(input: Any, inplace: bool = False) -> Any:
+    return check_rows(input)._rectified(inplace)
+
+
 def _loss(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda input, *args, **kwargs: function(check_rows(input)._F, *args, **kwargs)
 
@@ -35,7 +39,6 @@ log_softmax = _on_rows(functional.log_softmax)
 logsigmoid = _on_rows(functional.logsigmoid)
 normalize = _on_rows(functional.normalize)
 prelu = _on_rows(functional.prelu)
-relu = _on_rows(functional.relu)
 relu6 = _on_rows(functional.relu6)
 rrelu = _on_rows(functional.rrelu)
 selu = _on_rows(functional.selu)

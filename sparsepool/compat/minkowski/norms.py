@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from sparsepool.checks import check_integer
+from sparsepool.compat.minkowski._deferred import may_defer
 from sparsepool.compat.minkowski._rows import check_rows
 from sparsepool.compat.minkowski.network import MinkowskiModuleBase
 from sparsepool.compat.minkowski.tensor import SparseTensor
@@ -30,8 +31,13 @@ class MinkowskiBatchNorm(nn.Module):
         self.bn: nn.Module = nn.BatchNorm1d(num_features, eps, momentum, affine, track_running_stats)
 
     def forward(self, input: Any) -> Any:
-        features, bn = check_rows(input)._F, self.bn
-        return input._like(apply_norm(features, norm_of(bn)) if is_plain_norm(bn) else bn(features))
+        hidden, bn = check_rows(input)._still_hidden(), self.bn
+        if not is_plain_norm(bn):
+            return input._like(bn(input._F))
+        norm = norm_of(bn)
+        if hidden and not norm.training and may_defer(hidden.read()):
+            return input._like(hidden.normed(norm))
+        return input._like(apply_norm(input._F, norm))
 
 
 class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):

@@ -7,6 +7,7 @@ from torch import nn
 
 from sparsepool.compat.minkowski._rows import check_rows
 from sparsepool.compat.minkowski.network import MinkowskiModuleBase
+from sparsepool.nn.module import is_plain
 
 
 class MinkowskiLinear(nn.Module):
@@ -40,7 +41,9 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
         self.module = self.MODULE(*args, **kwargs)
 
     def forward(self, input: Any) -> Any:
-        return check_rows(input)._like(self.module(input._F))
+        if is_plain(module := self.module, (nn.ReLU,)):
+            return check_rows(input)._rectified(module.inplace)
+        return check_rows(input)._like(module(input._F))
 
 
 def _wrapping(layer: type[nn.Module]) -> Any:

@@ -1,0 +1,86 @@
+"""In inference a norm waits for the sum and the ReLU after it. No program may be able to tell."""
+
+import copy
+import operator
+import random
+
+import pytest
+import torch
+from sites import random_coords
+from tolerance import assert_close
+
+from sparsepool.compat import minkowski as ME
+from sparsepool.compat.minkowski import _deferred
+from sparsepool.compat.minkowski.modules.resnet_block import BasicBlock
+
+
+def scan(device):
+    return ME.SparseTensor(torch.randn(60, 4), random_coords(60, (8, 8)), device=device)
+
+
+def test_a_block_has_one_pass_after_each_convolution(device, monkeypatch):
+    passes, normalize = [], _deferred.normalize
+
+    def counted(rows, norm, residual, relu):
+        passes.append((residual is not None, relu))
+        return normalize(rows, norm, residual, relu)
+
+    monkeypatch.setattr(_deferred, "normalize", counted)
+    stem = [ME.MinkowskiConvolution(4, 8, 3, dimension=2), ME.MinkowskiBatchNorm(8), ME.MinkowskiReLU()]
+    model, x = torch.nn.Sequential(*stem, BasicBlock(8, 8, dimension=2)).to(device).eval(), scan(device)
+    expected = model(x).F
+    assert not passes
+    with torch.inference_mode():
+        assert_close(model(x).F, expected)
+    assert passes == [(False, True), (False, True), (True, True)]
+
+
+def run_program(seed, device):
+    """Layers, in-place operations and writes in a random order. Gives every tensor's features at the end."""
+    torch.manual_seed(seed)
+    rng, tensors, taken = random.Random(seed), [scan(device)], []
+    conv = ME.MinkowskiConvolution(4, 4, 3, dimension=2).to(device).requires_grad_(False)
+    norm = ME.MinkowskiBatchNorm(4, affine=seed % 3 > 0).to(device).eval().requires_grad_(False)
+    steps = [
+        *[lambda x, _: conv(x), lambda x, _: norm(x), lambda x, _: norm(conv(x))] * 2,
+        lambda x, _: ME.MinkowskiReLU(inplace=True)(x),
+        lambda x, _: ME.MinkowskiFunctional.relu(x),
+        *[operator.add, operator.iadd] * 2,
+        operator.isub,
+        lambda x, _: copy.copy(x),
+        lambda x, _: copy.deepcopy(x).F.zero_(),
+        lambda x, other: other.F.mul_(-0.5),
+        lambda x, other: taken.append(other.F),
+        lambda x, _: [each.add_(1) for each in taken],
+        lambda x, _: [each.add_(0.25) for each in norm.state_dict().values() if each.is_floating_point()],
+    ]
+    for _ in range(14):
+        result = rng.choice(steps)(rng.choice(tensors[-2:]), rng.choice(tensors[-4:]))
+        tensors += [result] * isinstance(result, ME.SparseTensor)
+    return [x.F for x in tensors] + taken
+
+
+def test_random_programs_give_what_they_give_with_gradients_on(device):
+    for seed in range(150):
+        with torch.no_grad():
+            deferred = run_program(seed, device)
+        for actual, expected in zip(deferred, run_program(seed, device), strict=True):
+            assert_close(actual, expected)
+
+
+def test_a_result_of_inference_can_be_trained_on(device):
+    conv, norm = ME.MinkowskiConvolution(4, 4, 3, dimension=2).to(device), ME.MinkowskiBatchNorm(4).to(device)
+    x, grads = scan(device), []
+    for mode in torch.no_grad, torch.enable_grad:
+        with mode():
+            y = norm.eval()(conv(x))
+        y = y if mode is torch.no_grad else y.detach()
+        grads.append(torch.autograd.grad(conv(y).F.square().sum(), conv.kernel)[0])
+    assert_close(*grads)
+
+
+@torch.no_grad()
+def test_a_norm_that_does_not_fit_fails_where_it_is_called():
+    y = ME.MinkowskiConvolution(4, 4, 3, dimension=2)(scan("cpu"))
+    with pytest.raises(ValueError, match=r"running_mean is \[5\]; expected \[4\]"):
+        ME.MinkowskiBatchNorm(5).eval()(y)
