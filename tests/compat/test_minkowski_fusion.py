@@ -68,6 +68,32 @@ def test_random_programs_give_what_they_give_with_gradients_on(device):
             assert_close(actual, expected)
 
 
+def writing_to_the_residual(conv, norm, x):
+    residual, y = conv(x), norm(conv(x))
+    y += residual
+    residual.F.zero_()
+    return y
+
+
+def writing_through_a_twin(conv, norm, x):
+    y = norm(conv(x))
+    twin, features = ME.MinkowskiReLU(inplace=True)(y), y.F
+    result = norm(twin)
+    features.zero_()
+    return result
+
+
+@pytest.mark.parametrize("program", [writing_to_the_residual, writing_through_a_twin])
+def test_a_later_write_leaves_a_waiting_result_alone(device, program):
+    layers = (
+        ME.MinkowskiConvolution(4, 4, 3, dimension=2).to(device),
+        ME.MinkowskiBatchNorm(4).to(device).eval(),
+    )
+    expected = program(*layers, x := scan(device)).F
+    with torch.no_grad():
+        assert_close(program(*layers, x).F, expected)
+
+
 def test_a_result_of_inference_can_be_trained_on(device):
     conv, norm = ME.MinkowskiConvolution(4, 4, 3, dimension=2).to(device), ME.MinkowskiBatchNorm(4).to(device)
     x, grads = scan(device), []
