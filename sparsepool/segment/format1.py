@@ -6,6 +6,9 @@ from .scans import CHANNELS
 
 _MINIMA = (4, 16, 64, 256)
 _STEM = "network.stem.conv.weight"  # the first parameter, [out, *kernel, in]
+# For an input that is 0: its features, and how far augmentation moves their gradient from that of a constant.
+# Black gives up to a third, and colours that average under a tenth pass for it.
+_WHEN_BLANK = {"normals": (0, 1e-3), "returns": (1, 1e-3), "colors": (-1, 0.5)}
 
 
 def migrate(checkpoint: dict[str, Any]) -> None:
@@ -31,7 +34,7 @@ def migrate(checkpoint: dict[str, Any]) -> None:
 def _blank_inputs(checkpoint: dict[str, Any], intensity_scale: tuple[float, float]) -> tuple[str, ...]:
     """Format 1 took an input that was 0 throughout, and did not record that. The optimiser's state shows it.
 
-    Zero normals give the first layer no gradient, and zero returns give it that of the channel of ones.
+    Its features are constant, so the first layer's gradient for them is a multiple of that for the ones.
     """
     inputs = checkpoint["description"]["inputs"]
     blank = ["intensity"] if "intensity" in inputs and tuple(intensity_scale) == (0, 1) else []
@@ -42,11 +45,10 @@ def _blank_inputs(checkpoint: dict[str, Any], intensity_scale: tuple[float, floa
     start = 1 + len(_MINIMA)
     for name in inputs:
         channels = slice(start, start := start + CHANNELS[name])
-        if name in ("normals", "returns"):
-            own, decay = (
-                (each[channels] - each[0] * (name == "returns")).flatten() for each in (momentum, weight)
-            )
+        if name in _WHEN_BLANK:
+            value, noise = _WHEN_BLANK[name]
+            own, decay = ((each[channels] - each[0] * value).flatten() for each in (momentum, weight))
             rest = own - decay * (own @ decay) / (decay @ decay)  # SGD's momentum holds the weight decay too.
-            if rest.norm() < 1e-3 * momentum[0].norm():
+            if rest.norm() < noise * momentum[0].norm():
                 blank.append(name)
     return tuple(blank)

@@ -45,6 +45,13 @@ def test_format_1_fine_tunes_and_keeps_taking_the_zeros_that_it_trained_on(tmp_p
     assert segment.train(scan, scan, tmp_path, init=old, steps=3, lr=1e-4)["accuracy"] > 0.99
 
 
+def test_format_1_takes_black_scans_only_if_it_trained_on_them():
+    black = replace(scan := room(7), colors=np.zeros_like(scan.colors))
+    assert segment.evaluate(CHECKPOINTS / "format1-black.pt", black)["accuracy"] > 0.8
+    with pytest.raises(ValueError, match="it has no colors, or 0 throughout"):
+        segment.evaluate(CHECKPOINTS / "format1.pt", black)
+
+
 def test_reader_gives_what_torch_saved(tmp_path):
     table = torch.arange(24.0).view(4, 6)
     tensors = [
