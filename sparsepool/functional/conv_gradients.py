@@ -14,7 +14,7 @@ from sparsepool.functional.derivatives import by_recomputing, derivative
 from sparsepool.kernels import conv as ops
 from sparsepool.kernels.backends import serves
 from sparsepool.kernels.batch_norm import Norm, batch_norm, batch_norm_grad
-from sparsepool.kernels.internals import direct_apply, graph_is_retained
+from sparsepool.kernels.internals import direct_apply, free_saved_tensors
 from sparsepool.kernels.precision import sum_type
 from sparsepool.kernels.search import pair_fields
 from sparsepool.kernels.tables import Links
@@ -129,9 +129,8 @@ class _ConvBlock(torch.autograd.Function):
                 grad, *norm_grads = norm_gradients(grad, (True, needs[3]), sums, norm, relu, *records)
             del sums, records, for_norm
         # Each tensor goes as soon as it has been read, which lowers the peak.
-        if not graph_is_retained():
+        if free_saved_tensors(ctx):
             del ctx.settings
-            ctx.maybe_clear_saved_tensors()
         if not (direct and features.shape[0] and grad.shape[0]):
             return *conv_gradients(grad, needs, features, weight, links, 1, False), *norm_grads, None
         bias_grad = grad.sum(0, dtype=sum_type(grad)) if needs[2] else None

@@ -71,10 +71,7 @@ early_dispatch_modes: Callable[[], int] = _private(
 in_jit_trace: Callable[[], bool] = _private("torch:_C._is_tracing", torch.jit.is_tracing)
 # Unseen, torch.func raises an error: its tensors have no memory for a kernel to read.
 in_torch_func: Callable[[], bool] = _private("torch:_C._are_functorch_transforms_active", lambda: False)
-# In a backward pass: whether the graph may be run again.
-graph_is_retained: Callable[[], bool] = _private(
-    "torch:_C._autograd._get_current_graph_task_keep_graph", lambda: True
-)
+_keeps_graph = _private("torch:_C._autograd._get_current_graph_task_keep_graph", None)
 _forward_mode = (
     torch.autograd.forward_ad
     if _private("torch.autograd.forward_ad:_current_level", None) is not None
@@ -159,6 +156,17 @@ def hook_tables(modules: Iterable[nn.Module]) -> list[dict]:
     kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
     of_all = [getattr(_all_modules, "_global" + kind) for kind in kinds]
     return of_all + [getattr(module, kind) for module in modules for kind in kinds]
+
+
+def free_saved_tensors(ctx: Any) -> bool:
+    """For a node that has read them. Returns whether they are gone, so that it will not be run again."""
+    ctx.maybe_clear_saved_tensors()
+    if _keeps_graph is not None:
+        return not _keeps_graph()
+    try:
+        return ctx._raw_saved_tensors is None
+    except RuntimeError:
+        return True
 
 
 def direct_apply(node: Any) -> Callable[..., Any]:
