@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsepool.checks import FLOATS, check_channels, check_floats, check_size, check_tensor
+from sparsepool.kernels.padding import shown
 from sparsepool.kernels.sites import check_equal_sites, true_places
 from sparsepool.kernels.tracing import differ, tracing, uses_sites
 from sparsepool.rules.geometry import MAX_DIMS
@@ -85,7 +86,7 @@ class SparseTensor:
 
     @property
     def spatial_shape(self) -> tuple[int, ...] | None:
-        return self._sites.spatial_shape
+        return shown(self._sites.spatial_shape)
 
     @property
     def batch_size(self) -> int:

@@ -67,7 +67,8 @@ class Tapes:
 
     def capture(self, work):
         with torch.random.fork_rng([]), Tape() as tape:
-            return work(), tape.replay
+            work()
+        return tape.replay
 
 
 def taped(kernel, **fields):

@@ -15,6 +15,7 @@ from networks import Layers
 from sites import random_coords
 from tolerance import assert_close
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import sparsepool as sp
 import sparsepool.functional as SF
@@ -244,11 +245,13 @@ def test_a_backward_that_cannot_be_right_is_refused(device):
     loss.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="one backward pass for each call"):
         loss.backward()
-    loss = model(scan(300, device)).sum()
-    with torch.no_grad():
-        model.extra.add_(1)
-    with pytest.raises(RuntimeError, match="changed in place"):
-        loss.backward()
+    for weight in model.extra, model.table:
+        loss = model(scan(300, device)).sum()
+        with torch.no_grad():
+            weight.add_(1)
+        with pytest.raises(RuntimeError, match="changed in place"):
+            loss.backward()
+        del loss
 
 
 def test_dropout_draws_anew_and_backward_has_its_mask(device, counts):
@@ -265,7 +268,13 @@ def test_dropout_draws_anew_and_backward_has_its_mask(device, counts):
     assert counts == {"capture": 1, "result": 3}
 
 
+def profiled(self, y):
+    with torch.profiler.record_function("a part"):
+        return y.features.tanh()
+
+
 ROW_WISE = {
+    "profiled": profiled,
     "activations": lambda self, y: nn.functional.gelu(
         nn.functional.elu(y.features, inplace=True)
     ).hardshrink(),
@@ -282,7 +291,7 @@ ROW_WISE = {
     "pooled": lambda self, y: SF.active_pooling(y) / SF.active_pooling(y).norm(),
     "dense": lambda self, y: y.dense().movedim(1, -1),
     "same sites": lambda self, y: y + sp.SparseTensor(y.features.tanh(), y.coords.long(), y.spatial_shape, 2),
-    "checkpoint": lambda self, y: torch.utils.checkpoint.checkpoint(
+    "checkpoint": lambda self, y: checkpoint(
         lambda rows: SF.batch_norm(rows, None, None, training=True),
         y.features,
         use_reentrant=False,
@@ -309,6 +318,18 @@ def behind_torchs_back(self, y):
 def editing(self, y):
     y.coords[:, 1] += 1
     return y
+
+
+def with_gradient(function):
+    class Changed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, rows: rows.clone())
+        backward = staticmethod(lambda ctx, grad: function(grad))
+
+    return lambda self, y: Changed.apply(y.features)
+
+
+def checkpointed(layer):
+    return lambda self, y: checkpoint(layer(self), y.features, use_reentrant=False)
 
 
 OUTSIDER = torch.ones((), requires_grad=True)
@@ -352,6 +373,15 @@ REFUSED = {
     ),
     "python's chance": (lambda self, y: y.features * (random.random() < 2), "random numbers"),
     "numpy's chance": (lambda self, y: y.features * bool(np.random.rand() < 2), "random numbers"),
+    "tensor's hook": (lambda self, y: y.features.register_hook(torch.neg) and y, "a hook on a tensor"),
+    "mean in backward": (with_gradient(lambda grad: grad - grad.mean(0)), "aten.mean.* across the rows"),
+    "count in backward": (with_gradient(lambda grad: grad * len(grad)), "other gradients"),
+    "item in backward": (with_gradient(lambda grad: grad / max(1, grad.norm().item())), "waits for values"),
+    "dropout again": (checkpointed(lambda self: nn.Dropout()), "random numbers in backward"),
+    "torch's norm again": (
+        checkpointed(lambda self: self.norm),
+        "a checkpoint computes otherwise|across the rows",
+    ),
     "unseen": (behind_torchs_back, "gives other results"),
 }
 
@@ -372,6 +402,13 @@ def test_writing_to_an_argument_is_refused(device):
     with pytest.raises(RuntimeError, match="writes to an argument"):
         sp.graphed(sp.nn.Sequential(nn.ReLU(inplace=True)))(scan(100, device))
 
+    class Filling(nn.Module):
+        def forward(self, x, results):
+            results["twice"] = x + x
+
+    with pytest.raises(RuntimeError, match="writes to an argument"):
+        sp.graphed(Filling())(scan(100, device), {})
+
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
@@ -388,11 +425,91 @@ def test_work_of_the_host_is_refused(function):
         sp.graphed(Applying(function).cuda())(scan(100, "cuda"))
 
 
-def test_a_model_that_reads_its_grid_gets_a_graph_for_each(device, counts):
-    twins = Twins(Applying(lambda self, y: y.features * (1 + y.coords[:, 1:2] / y.spatial_shape[0])), device)
-    for shape in (40, 40), (50, 30), (40, 40):
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, y: y.features * (y.spatial_shape[0] % 2 + 1),
+        lambda self, y: y.features * (y.spatial_shape[0] / y.spatial_shape[1]),
+        lambda self, y: y.dense().movedim(1, -1),
+    ],
+)
+def test_a_model_that_reads_its_grid_gets_a_graph_for_each(device, counts, function):
+    twins = Twins(Applying(function), device)
+    for shape in (40, 40), (47, 30), (40, 40):
         twins.check(scan(300, device, shape))
     assert counts == {"capture": 2, "result": 3}
+
+
+def test_a_model_of_the_stand_in_that_reads_its_grid(device, counts):
+    class Scaling(nn.Module):
+        def forward(self, x):
+            return x.features / x.spatial_shape[0]
+
+    twins = Twins(Scaling(), device)
+    for x in scan(300, device), scan(300, device, (40, 40)):
+        twins.check(spconv.SparseConvTensor(x.features, x.coords, x.spatial_shape, 2))
+    assert counts == {"capture": 2, "result": 2}
+
+
+def test_padding_is_no_bad_index(device):
+    twins = Twins(
+        Applying(lambda self, y, labels: y.features + nn.functional.embedding(labels - 1, self.table)), device
+    )
+    twins.check(scan(300, device), torch.randint(1, 49, (300,), device=device))
+
+
+def test_an_output_that_the_loss_leaves_out_gives_no_gradient(device):
+    class Heads(nn.ModuleList):
+        def forward(self, x):
+            return [head(x.features) for head in self]
+
+    model = Heads([nn.Linear(3, 2), nn.Linear(3, 2)]).to(device)
+    graphed, x = sp.graphed(model), scan(300, device)
+    for used in 0, 1:
+        model.zero_grad()
+        graphed(x)[used].sum().backward()
+        assert model[1 - used].weight.grad is None
+        assert_close(model[used].weight.grad, x.features.sum(0).expand(2, 3))
+
+
+@torch.inference_mode()
+def test_a_model_that_was_built_in_inference_mode(device, counts):
+    model, x = small().to(device).eval(), scan(300, device)
+    assert_close(sp.graphed(model)(x), model(x))
+    assert counts["result"] == 1
+
+
+class Checkpointing(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[0], x, use_reentrant=False)
+
+
+def test_what_watches_autograd_gets_the_model_itself(device, counts):
+    twins = Twins(small(), device)
+    with torch.autograd.set_detect_anomaly(True):
+        twins.check(scan(300, device))
+    if torch.__version__ >= "2.11":
+        twins.both(nn.Module.eval)
+        twins.graphed = Checkpointing(twins.graphed)
+        twins.check(scan(300, device))
+    assert counts["result"] == 0
+
+
+@pytest.mark.gpu
+def test_a_number_in_a_tensor_on_the_host_is_followed():
+    twins = Twins(Applying(lambda self, y: y.features * self.temperature), "cuda")
+    twins.both(lambda model: setattr(model, "temperature", torch.tensor(1.0)))
+    for _ in range(2):
+        twins.check(scan(300, "cuda"))
+        twins.both(lambda model: model.temperature.mul_(0.5))
+
+
+def test_a_graph_outlives_another_modules(device):
+    twins, other = Twins(small(), device), Twins(small(), device)
+    twins.check(x := scan(4000, device)), other.check(x)
+    del other
+    Twins(small(), device).check(x)  # Its capture hands all free memory back.
+    twins.check(x)
 
 
 def test_a_model_that_insists_on_its_grid(device, counts):
@@ -573,7 +690,7 @@ def test_the_spconv_stand_in(device, counts):
         )
         assert torch.equal(actual.note, given.note) and torch.equal(up(actual).indices, coords)
         assert_close(up(actual).features, up(expected).features)
-    assert counts == {"capture": 1, "result": 2}
+    assert counts == {"capture": 2, "result": 2}  # It reads its grid's shape.
     with pytest.raises(ValueError, match="outside spatial_shape"):
         twins.graphed(spconv.SparseConvTensor(x.features, x.coords + 1, x.spatial_shape, 3))
 

@@ -1,16 +1,15 @@
 """Capturing CUDA graphs into one pool of memory."""
 
 import functools
+import gc
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any
 
 import torch
 
 from sparsepool.kernels.streams import current_stream
-
-T = TypeVar("T")
 
 
 @functools.cache
@@ -51,7 +50,7 @@ class CudaGraphs:
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
-        """cuBLAS must get its workspace for the capture's stream outside the pool."""
+        """On the capture's stream, for which cuBLAS then gets ready."""
         stream = _capture_stream(self._gpu)
         stream.wait_stream(current_stream(self._gpu))
         try:
@@ -60,13 +59,27 @@ class CudaGraphs:
         finally:
             stream.synchronize()
 
-    def capture(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
-        """What `work` returns, and a function that replays it. Until that is called, nothing has run."""
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A function that replays `work`. Until that is called, nothing has run."""
+        # Torch 2.13 frees the stream's cuBLAS workspace whenever a graph of it ends, though others use it. So
+        # one ends now, and the workspace that we then get lies in our own pool.
+        self._captured(lambda: torch.zeros(1, device=self._gpu), None)
         # A pool ends with its last graph, and its handle must not be used again.
-        pool = next((graph.pool() for graph in self._alive), None)
-        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._gpu)
-        # In this mode other threads may go on, such as the one that pins a DataLoader's batches.
-        with torch.cuda.device(self._gpu), torch.cuda.graph(graph, pool, stream, "thread_local"):
-            result = work()
+        graph = self._captured(work, next((graph.pool() for graph in self._alive), None))
         self._alive.add(graph)
-        return result, graph.replay
+        return graph.replay
+
+    def _captured(self, work: Callable[[], Any], pool: Any) -> torch.cuda.CUDAGraph:
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # Collecting another graph would break the capture.
+        try:
+            # In this mode other threads may go on, such as the one that pins a DataLoader's batches.
+            with (
+                torch.cuda.device(self._gpu),
+                torch.cuda.graph(graph, pool, _capture_stream(self._gpu), "thread_local"),
+            ):
+                work()
+        finally:
+            if collects:
+                gc.enable()
+        return graph

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from sparsepool.graphs.levels import Level, Levels, Step
 from sparsepool.kernels.active_pooling import group_rows
-from sparsepool.kernels.padding import padding
+from sparsepool.kernels.padding import padding, shown
 from sparsepool.kernels.tables import Axes, Geometry, Groups
 from sparsepool.rules.sites import Sites, scattered
 
@@ -45,7 +45,6 @@ class PaddedSites(Sites):
 
     def dense(self, rows: Tensor) -> Tensor:
         assert self.spatial_shape is not None
-        padding().note("dense", self.spatial_shape)
         with padding().unchecked():
             coords = torch.cat([self._batch_indices()[:, None], self.coords[:, 1:]], dim=1)
-            return scattered(rows, coords, self.batch_size + 1, self.spatial_shape)[:-1]
+            return scattered(rows, coords, self.batch_size + 1, shown(self.spatial_shape))[:-1]

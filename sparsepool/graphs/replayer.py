@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsepool.graphs.backward import Backward
 from sparsepool.graphs.cuda import CudaGraphs
-from sparsepool.graphs.replay import Backward, Replay
+from sparsepool.graphs.replay import Replay
 from sparsepool.graphs.state import State
 from sparsepool.graphs.trees import Tree, take_apart
 from sparsepool.kernels.backends import serves, switches
 from sparsepool.kernels.conv import allows_tf32
+from sparsepool.kernels.internals import has_saving_hooks
 from sparsepool.kernels.padding import padding
 from sparsepool.kernels.tracing import tracing
 
@@ -88,7 +90,7 @@ class Replayer:
         return result
 
     def _new(self, kind: Hashable, call: Tree) -> Replay:
-        _check_hooks(state := State(self.model))
+        _check_hooks(state := State(self.model, call.tensors[0].device))
         replay = Replay(self.model, state, call, self._graphs[call.tensors[0].device])
         self._replays = [(kind, replay), *self._replays[: _MOST_REPLAYS - 1]]
         return replay
@@ -144,6 +146,8 @@ def _check(call: Tree) -> None:
             "a graphed module needs a sparse tensor among its arguments. Build it outside, and graph the "
             "part of the model that takes it."
         )
+    if torch.is_grad_enabled() and (torch.is_anomaly_enabled() or has_saving_hooks()):
+        raise _UnsuitedError("anomaly detection or a checkpoint around it must see each operator")
     device = call.sites[0].coords.device
     if any(tensor.device != device for tensor in call.tensors + [sites.coords for sites in call.sites]):
         raise _UnsuitedError("its arguments lie on several devices")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparsepool.graphs.levels import Levels
 from sparsepool.graphs.padded_sites import PaddedSites
-from sparsepool.graphs.row_wise import keeps_rows_apart, tensors_in
+from sparsepool.graphs.row_wise import counts_zeros, keeps_rows_apart, tensors_in
 from sparsepool.kernels.internals import arguments_by_name, writes_to
 from sparsepool.kernels.padding import Padding, refuse
 from sparsepool.kernels.tables import Axes
@@ -27,6 +27,7 @@ class RowCheck(Padding):
     def __init__(self, levels: Levels, device: torch.device) -> None:
         super().__init__()
         self._levels, self._device, self._is_checking = levels, device, True
+        self._is_forward = True
         self.log: list[tuple] = []
         self._sites: list[PaddedSites] = []
         # Each level's coordinates and their copies, with their writes so far.
@@ -41,8 +42,9 @@ class RowCheck(Padding):
         finally:
             self._is_checking = before
 
-    def note(self, *entry: Any) -> None:
-        self.log.append(entry)
+    def end_forward(self) -> None:
+        """The sites and their tables are now the graph's alone."""
+        self._is_forward, self._sites, self._copies = False, [], []
 
     def note_sites(self, sites: PaddedSites) -> None:
         self._sites.append(sites)
@@ -68,7 +70,7 @@ class RowCheck(Padding):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        if not self._is_checking or "empty" in name:
+        if not self._is_checking or "empty" in name or func.namespace == "profiler":
             return func(*args, **kwargs)
         if "c10d" in func.namespace:
             refuse(
@@ -82,19 +84,28 @@ class RowCheck(Padding):
         result = func(*args, **kwargs)
         named, outputs = arguments_by_name(func, args, kwargs), tensors_in([result])
         self._check_devices(func, name, tensors_in(named.values()), outputs)
-        if self._has_rows([*named.values(), result]):
-            if not keeps_rows_apart(func, named, outputs, self._levels.by_capacity):
-                refuse(
-                    f"it applies {func} across the rows, where padding would count",
-                    "Reduce rows with ActivePooling or a batch norm, or do it outside the graphed module",
-                )
-            is_copy = name in ("clone", "_to_copy") and result.dtype in (torch.int32, torch.int64)
-            if is_copy and (original := self._original(args[0])) is not None:
-                self._copies.append((result, writes_to(result), original))
-        self._levels.sizes_in_use.update(size for tensor in outputs for size in tensor.shape)
-        values = [self._logged(value, key in _ENDS) for key, value in named.items()]
-        self.note(str(func), *values, result.tolist() if name == "lift_fresh" else None)
+        is_checked = self._has_rows([*named.values(), result]) and (self._is_forward or counts_zeros(name))
+        if is_checked and not keeps_rows_apart(func, named, outputs, self._levels.by_capacity):
+            refuse(
+                f"it applies {func} across the rows, where padding would count",
+                "Reduce rows with ActivePooling or a batch norm, or do it outside the graphed module",
+            )
+        if self._is_forward:
+            self._note(func, name, named, result)
+        elif torch.Tag.nondeterministic_seeded in func.tags:
+            refuse(
+                "it draws random numbers in backward, as a checkpoint's dropout does, and would get others",
+                "Move dropout out of the checkpoint",
+            )
         return result
+
+    def _note(self, func: Any, name: str, named: dict[str, Any], result: Any) -> None:
+        is_copy = name in ("clone", "_to_copy") and result.dtype in (torch.int32, torch.int64)
+        if is_copy and (original := self._original(named["self"])) is not None:
+            self._copies.append((result, writes_to(result), original))
+        self._levels.sizes_in_use.update(size for tensor in tensors_in([result]) for size in tensor.shape)
+        values = [self._logged(value, key in _ENDS) for key, value in named.items()]
+        self.log.append((str(func), *values, result.tolist() if name == "lift_fresh" else None))
 
     def _has_rows(self, values: Any) -> bool:
         return any(size in self._levels.by_capacity for tensor in tensors_in(values) for size in tensor.shape)
@@ -102,7 +113,7 @@ class RowCheck(Padding):
     def _check_devices(self, func: Any, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         elsewhere = [tensor for tensor in inputs + outputs if tensor.device != self._device]
         if len(elsewhere) == len(inputs + outputs):
-            if name.endswith("_") or torch.Tag.nondeterministic_seeded in func.tags:
+            if self._is_forward and (name.endswith("_") or torch.Tag.nondeterministic_seeded in func.tags):
                 refuse(f"it runs {func} on the host, which a replay would not", "Do that on the GPU")
             return
         is_mask = any(tensor.dtype in (torch.bool, torch.uint8) for tensor in inputs[1:])

@@ -31,6 +31,11 @@ _ALONG = {
 }  # fmt: skip
 
 
+def counts_zeros(name: str) -> bool:
+    """In backward the padding is 0, so a weight's gradient may sum over it. A mean, for one, may not."""
+    return name in _ALONG and name not in ("sum", "norm", "linalg_vector_norm")
+
+
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     flat = (each for value in values for each in (value if isinstance(value, list | tuple) else [value]))
     return [each for each in flat if isinstance(each, Tensor)]

@@ -6,16 +6,17 @@ from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from sparsepool.kernels.internals import hook_tables, member_tables
+from sparsepool.kernels.internals import hook_tables, member_tables, writes_to
 from sparsepool.kernels.padding import refuse
 
 
 class State:
     """Every call compares it with the model, so it keeps flat lists that `map` can walk without Python."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
         modules = list(model.modules())
         self._tables = [table for module in modules for table in member_tables(module)]
         self._hooks, self._values = hook_tables(modules), self._present_values()
@@ -27,13 +28,19 @@ class State:
         self.tensors = list({id(tensor): tensor for tensor in self._placed}.values())
         # `Module.to` gives a parameter other memory. These hold the old, so the address must change.
         self.aliases = [tensor.detach() for tensor in self.tensors]
+        # A graph holds the values of those on the host, and not their addresses.
+        self._on_host = [each for each in self.tensors if each.device != device and not each.is_inference()]
         self._facts = self._present_facts()
 
     def _present_values(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, self._tables)))
 
     def _present_facts(self) -> list[Any]:
-        return [*map(Tensor.data_ptr, self.tensors), *map(attrgetter("requires_grad"), self.tensors)]
+        return [
+            *map(Tensor.data_ptr, self.tensors),
+            *map(attrgetter("requires_grad"), self.tensors),
+            *map(writes_to, self._on_host),
+        ]
 
     def has_hooks(self) -> bool:
         return any(self._hooks)
@@ -52,12 +59,10 @@ class State:
 
         With leaves of its own, a capture meets no hook on a parameter, and no node of another stream.
         """
-        leaves = {
-            id(own): nn.Parameter(new, own.requires_grad)
-            if isinstance(own, nn.Parameter)
-            else new.detach().requires_grad_(own.requires_grad)
-            for own, new in zip(self.tensors, tensors, strict=True)
-        }
+        leaves = {}
+        for own, new in zip(self.tensors, tensors, strict=True):
+            leaf = nn.Parameter(new, requires_grad=False) if isinstance(own, nn.Parameter) else new.detach()
+            leaves[id(own)] = leaf.requires_grad_() if own.requires_grad and torch.is_grad_enabled() else leaf
         before = [dict(table) for table in self._tables]
         for table, name, own in zip(self._homes, self._names, self._placed, strict=True):
             table[name] = leaves[id(own)]

@@ -71,6 +71,7 @@ early_dispatch_modes: Callable[[], int] = _private(
 in_jit_trace: Callable[[], bool] = _private("torch:_C._is_tracing", torch.jit.is_tracing)
 # Unseen, torch.func raises an error: its tensors have no memory for a kernel to read.
 in_torch_func: Callable[[], bool] = _private("torch:_C._are_functorch_transforms_active", lambda: False)
+_saving_hooks = _private("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 _keeps_graph = _private("torch:_C._autograd._get_current_graph_task_keep_graph", None)
 _forward_mode = (
     torch.autograd.forward_ad
@@ -156,6 +157,11 @@ def hook_tables(modules: Iterable[nn.Module]) -> list[dict]:
     kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
     of_all = [getattr(_all_modules, "_global" + kind) for kind in kinds]
     return of_all + [getattr(module, kind) for module in modules for kind in kinds]
+
+
+def has_saving_hooks() -> bool:
+    """Whether what autograd saves goes through hooks, as it does inside a checkpoint."""
+    return _saving_hooks(False) is not None
 
 
 def free_saved_tensors(ctx: Any) -> bool:

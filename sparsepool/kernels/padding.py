@@ -4,11 +4,14 @@ There every list of sites has a capacity that no other size has, so a tensor's c
 it lies on. That also serves a norm which is handed bare features.
 """
 
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
+import torch
 from torch import Tensor
 
 from sparsepool.kernels.internals import DispatchMode, dispatch_modes, mode_at
+
+Shape = TypeVar("Shape")
 
 
 class Onlooker(DispatchMode):
@@ -19,6 +22,8 @@ class Onlooker(DispatchMode):
 
 
 class Padding(Onlooker):
+    reads_shape = False  # Whether the model has asked for a grid's shape, which then must not change.
+
     def count_of(self, rows: int) -> Tensor | None:
         """int32 `[1]` on the device: how many of so many rows are real. None if they are not padded."""
         raise NotImplementedError
@@ -42,12 +47,15 @@ def count_of(rows: int) -> Tensor | None:
     return mode.count_of(rows) if dispatch_modes() and (mode := padding()) else None
 
 
-class NotReplayableError(RuntimeError):
-    pass
+def shown(shape: Shape) -> Shape:
+    """A grid's shape, on its way to a user's code."""
+    if not torch.compiler.is_dynamo_compiling() and dispatch_modes() and (mode := padding()):
+        mode.reads_shape = True
+    return shape
 
 
 def refuse(fault: str, advice: str = "Do that outside the graphed module") -> NoReturn:
-    raise NotReplayableError(f"sparsepool.graphed cannot replay this model: {fault}. {advice}.")
+    raise RuntimeError(f"sparsepool.graphed cannot replay this model: {fault}. {advice}.")
 
 
 def refuse_padded(shape: tuple[int, ...], fault: str) -> None:

@@ -105,6 +105,14 @@ def test_a_result_of_inference_can_be_trained_on(device):
     assert_close(*grads)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="one graph needs torch 2.11")
+@torch.no_grad()
+def test_a_compiled_function_takes_a_result_that_waits():
+    conv, norm = ME.MinkowskiConvolution(4, 4, 3, dimension=2), ME.MinkowskiBatchNorm(4).eval()
+    twice, x = torch.compile(lambda y: y.F * 2, backend="eager", fullgraph=True), scan("cpu")
+    assert_close(twice(norm(conv(x))), 2 * norm.bn(conv(x).F))
+
+
 @torch.no_grad()
 def test_a_norm_that_does_not_fit_fails_where_it_is_called():
     y = ME.MinkowskiConvolution(4, 4, 3, dimension=2)(scan("cpu"))

@@ -43,7 +43,7 @@ class Hidden:
     def _computed(self, relu: bool) -> Tensor:
         rows, norm, gpu = self._rows, self._norm, self._rows.get_device()
         assert norm is not None
-        if rows.is_cuda and current_stream_handle(gpu) != self._stream:
+        if rows.is_cuda and not tracing() and current_stream_handle(gpu) != self._stream:
             for operand in rows, self._residual, norm.running_mean:  # The norm's vectors share their memory.
                 if operand is not None:
                     operand.record_stream(current_stream(gpu))

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -50,13 +49,19 @@ def _sum(add: Callable[[Any, Any], Any], in_place: bool) -> Callable[[Any, Any],
     return apply
 
 
+class _HandedOut:
+    """Stands for the features of a layer's output that has `_hidden` in their place."""
+
+    def __get__(self, rows: Any, _: Any = None) -> Any:
+        return self if rows is None else rows._hidden.hand_out()
+
+
 # A dataclass, because DistributedDataParallel looks for tensors inside those and inside no other class.
 @dataclass(init=False, repr=False, eq=False)
 class Rows:
     _key: CoordinateMapKey
     _manager: CoordinateManager
-    # A layer's output may have `_hidden` in its place, until this is first read.
-    _F: Tensor = cached_property(lambda self: self._hidden.hand_out())  # type: ignore[assignment]  # noqa: RUF009
+    _F: Tensor = _HandedOut()  # type: ignore[assignment]
     quantization_mode: SparseTensorQuantizationMode = SparseTensorQuantizationMode.RANDOM_SUBSAMPLE
     _C: Tensor | None = None  # A copy, so a write to it moves no site.
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsepool.compat._points import Points
 from sparsepool.functional.routes import Route
+from sparsepool.kernels.padding import shown
 from sparsepool.kernels.tables import Axes, Geometry
 from sparsepool.rules.sites import Sites
 from sparsepool.tensor import Parts, SparseTensor, check_features, on_sites
@@ -89,7 +90,9 @@ class SparseConvNetTensor:
         metadata = parts.owner or Metadata(own.dims)
         for sites in parts.sites:
             metadata._sets.setdefault(_axes(sites.spatial_shape), sites)
-        return SparseConvNetTensor(parts.features, metadata, torch.tensor(own.spatial_shape, device="cpu"))
+        return SparseConvNetTensor(
+            parts.features, metadata, torch.tensor(shown(own.spatial_shape), device="cpu")
+        )
 
     def get_spatial_locations(self, spatial_size: Any = None) -> Tensor:
         return self.metadata.getSpatialLocations(self.spatial_size if spatial_size is None else spatial_size)

@@ -20,7 +20,7 @@ _MOST_ROWS = "max_num_voxels_during_training"
 def moved(x: SparseConvTensor, features: Tensor, indices: Indices, sites: Sites) -> SparseConvTensor:
     """`features` on `sites`, with all else from `x`."""
     y, shape = x.replace_feature(features), sites.spatial_shape
-    y._indices, y.spatial_shape, y.indice_dict = indices, shape and list(shape), x.indice_dict.copy()
+    y._indices, y._shape, y.indice_dict = indices, shape and list(shape), x.indice_dict.copy()
     return y
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparsepool.compat.spconv._indices import Indices
 from sparsepool.functional.active_pooling import merged
+from sparsepool.kernels.padding import shown
 from sparsepool.kernels.tables import Geometry
 from sparsepool.kernels.tracing import tracing, uses_sites
 from sparsepool.rules.sites import Sites
@@ -39,8 +40,8 @@ class IndiceData:
 
     indices = property(lambda self: self._source_indices.tensor())
     out_indices = property(lambda self: self._target_indices.tensor())
-    spatial_shape = property(lambda self: _as_list(self._source.spatial_shape))
-    out_spatial_shape = property(lambda self: _as_list(self._target.spatial_shape))
+    spatial_shape = property(lambda self: _as_list(shown(self._source.spatial_shape)))
+    out_spatial_shape = property(lambda self: _as_list(shown(self._target.spatial_shape)))
     ksize = property(lambda self: list(self._geometry.size))
     stride = property(lambda self: list(self._geometry.stride))
     padding = property(lambda self: list(self._geometry.padding))
@@ -70,7 +71,7 @@ _PARTS = (
 )
 
 
-_NOT_AMONG_OTHERS = {"_features", "_indices", "spatial_shape", "batch_size", "indice_dict", "grid"}
+_NOT_AMONG_OTHERS = {"_features", "_indices", "_shape", "batch_size", "indice_dict", "grid"}
 
 
 class SparseConvTensor:
@@ -98,9 +99,7 @@ class SparseConvTensor:
         force_algo: ConvAlgo | None = None,
     ) -> None:
         self._features, self._indices = features, Indices(indices)
-        self.spatial_shape: Any = (
-            None if spatial_shape is None else [_as_int(cells) for cells in spatial_shape]
-        )
+        self._shape: Any = None if spatial_shape is None else [_as_int(cells) for cells in spatial_shape]
         self.batch_size = _as_int(batch_size)
         self.indice_dict = {} if indice_dict is None else indice_dict
         self.grid: Tensor | None = torch.empty(0) if grid is None else grid
@@ -130,6 +129,20 @@ class SparseConvTensor:
         self._indices = Indices(indices)
 
     @property
+    def spatial_shape(self) -> Any:
+        return shown(self._shape)
+
+    @spatial_shape.setter
+    def spatial_shape(self, spatial_shape: Any) -> None:
+        self._shape = spatial_shape
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Version 0.1 pickled the shape under its public name."""
+        vars(self).update(
+            {"_shape" if name == "spatial_shape" else name: value for name, value in state.items()}
+        )
+
+    @property
     def spatial_size(self) -> int:
         return math.prod(self.spatial_shape)
 
@@ -153,7 +166,7 @@ class SparseConvTensor:
                 setattr(other, name, getattr(self, name))
         else:
             other.__dict__ = self.__dict__.copy()
-        other._features, other.spatial_shape = feature, _as_list(self.spatial_shape)
+        other._features, other._shape = feature, _as_list(self._shape)
         return other
 
     def shadow_copy(self) -> "SparseConvTensor":
@@ -220,7 +233,7 @@ class SparseConvTensor:
 def checked(x: SparseConvTensor, likely: Sites | None = None) -> SparseTensor:
     """What `x` holds now, once its parts are seen to agree. It may repeat a site."""
     check_tensor(x)
-    sites = x._indices.read(x.spatial_shape, x.batch_size, likely)
+    sites = x._indices.read(x._shape, x.batch_size, likely)
     check_features(x._features, sites.coords)
     return on_sites(x._features, sites)
 
