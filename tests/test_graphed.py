@@ -530,6 +530,8 @@ def test_further_arguments_and_results(device, counts):
             return {"sum": [x.with_features(x.features + rows)], "rest": (by_sample * scale, None, "name")}
 
     model = sp.graphed(Many())
+    with pytest.raises(RuntimeError, match="must match the size"):
+        model(x := scan(9, device), x.features[:8, :1], by_sample=x.features[:7, 0], scale=2)
     for count, scale in (300, 2), (7, 2), (200, 3):
         x, rows, by_sample = scan(count, device), torch.randn(count, 1).to(device), torch.randn(7).to(device)
         result = model(x, rows, by_sample=by_sample, scale=scale)

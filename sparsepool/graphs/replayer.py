@@ -84,6 +84,9 @@ class Replayer:
                 replay = next((each for each in likely if each.state.holds()), None) or self._new(kind, call)
                 self._prepare(replay, call)
             replay.forward(call)
+        self._without_rows.update(
+            (call.layout, place) for place, home in enumerate(call.homes) if home is None
+        )
         self._replays.sort(key=lambda entry: entry[1] is not replay)
         result, backward = replay.result(call)
         self._backward = (lambda: None) if backward is None else weakref.ref(backward)
@@ -112,16 +115,14 @@ class Replayer:
             replay.capture(call)
 
     def _find_rows(self, call: Tree) -> None:
-        """A plain tensor lies on the sites that it has as many rows as, unless that is seen to be chance."""
+        """A plain tensor lies on the sites that it has as many rows as, unless an earlier call's had not."""
         counts = [sites.coords.shape[0] for sites in call.sites]
         for place, tensor in enumerate(call.tensors):
-            if call.homes[place] is None and (call.layout, place) not in self._without_rows:
-                if not tensor.ndim or tensor.shape[0] not in counts:
-                    self._without_rows.add((call.layout, place))
-                elif counts.count(tensor.shape[0]) > 1:
+            may_lie = call.homes[place] is None and tensor.ndim and tensor.shape[0] in counts
+            if may_lie and (call.layout, place) not in self._without_rows:
+                if counts.count(tensor.shape[0]) > 1:
                     raise _UnsuitedError("a tensor has as many rows as two lists of sites")
-                else:
-                    call.homes[place] = counts.index(tensor.shape[0])
+                call.homes[place] = counts.index(tensor.shape[0])
 
 
 def _device_of(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> torch.device:
