@@ -63,8 +63,9 @@ def _blocks(neighbors: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
     entries = true_places(listed.flatten()).squeeze(1)
     firsts = torch.arange(entries.shape[0] // _BLOCK_PAIRS, device=neighbors.device) * _BLOCK_PAIRS
     torch._check(firsts.shape[0] >= 2)
-    offsets, entries = entries[firsts] // listed.shape[1], entries[firsts.unsqueeze(1) + lanes]
-    inputs = torch.nn.functional.pad(neighbors, (0, _BLOCK_PAIRS), value=-1).flatten()[entries]
+    offsets = entries.index_select(0, firsts) // listed.shape[1]
+    inputs = torch.nn.functional.pad(neighbors, (0, _BLOCK_PAIRS), value=-1).flatten()
+    inputs = inputs.index_select(0, entries)[firsts.unsqueeze(1) + lanes]
     places = listed.flatten().long().cumsum(0).view(listed.shape) - 1
     places = torch.where(exists, places.narrow(1, 0, neighbors.shape[1]), places[:, -1:])
     return inputs + 1, offsets, list(places.split(_OFFSETS_AT_A_TIME))

@@ -24,13 +24,13 @@ def unsorted(values: Tensor, order: Tensor) -> Tensor:
 
 
 def searchsorted(keys: Tensor, wanted: Tensor) -> Tensor:
-    """For each of `wanted`, how many of the ascending `keys` are less."""
+    """For each of `wanted`, which has one axis, how many of the ascending `keys` are less."""
     if not exporting_to_onnx():
-        return torch.searchsorted(keys, wanted.contiguous())
-    count = wanted.numel()
-    order = stable_sort(torch.cat([wanted.flatten(), keys]))[1]
+        return torch.searchsorted(keys, wanted)
+    count = wanted.shape[0]
+    order = stable_sort(torch.cat([wanted, keys]))[1]
     keys_before = unsorted((order >= count).long().cumsum(0), order)
-    return keys_before.narrow(0, 0, count).view(wanted.shape)
+    return keys_before.narrow(0, 0, count)
 
 
 def gathered(matrix: Tensor, rows: Tensor) -> Tensor:

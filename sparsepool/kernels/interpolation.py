@@ -30,8 +30,9 @@ def _corners(points: Tensor, batch: Tensor, sites: Sorted) -> Tensor:
     # Subtracting 0.5 first would round a large coordinate.
     floor = points.floor()
     lowest = floor.clamp(-_FAR, _FAR).long() - (points - floor < 0.5).long()
-    steps = torch.arange(2, device=points.device)[:, None]
-    return cells.rows_at(sites, [batch.long()[None], *(axis + steps for axis in lowest.unbind(1))]).T
+    dims = points.shape[1]
+    axes = [lowest.select(1, axis) + cells.along(axis, dims, range(2), points.device) for axis in range(dims)]
+    return cells.rows_at(sites, [batch.long(), *axes]).T
 
 
 def _room_for_corners(points: Tensor, *_: object) -> Tensor:
