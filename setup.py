@@ -68,16 +68,18 @@ def compiles(source: str, *flags: str) -> bool:
 
 
 class Module(Extension):
-    """An extension module, with the command that compiles each of its sources and the one that links."""
+    """An extension module, with each object's source and command, and the command that links them."""
 
     def __init__(self, backend: str, commands: dict[Path, list[str]], link: list[str], *defines: str) -> None:
         super().__init__(f"sparsepool.kernels._{backend}", sources=[])
         includes = [f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))]
-        bindings = [*CXX, *COMMON, *HOST, "-O2", "-I.", *includes]
-        bindings += [f"-DSPARSEPOOL_MODULE=_{backend}", *defines]
-        self.backend = backend
-        self.commands = {CSRC / "bindings" / "module.cpp": bindings, **commands}
-        self.link = link
+        bindings = [*CXX, *COMMON, *HOST, "-O2", "-I.", *includes, *defines]
+        entry = [*bindings, f"-DSPARSEPOOL_ENTRY=PyInit__{backend}"]
+        own = {CSRC / "bindings" / "entry.cpp": entry, **commands}
+        shared = "cpu" if backend in INSTRUCTION_SETS else backend
+        self.objects = {f"{shared}/bindings/module.cpp.o": (CSRC / "bindings" / "module.cpp", bindings)}
+        self.objects |= {f"{backend}/{file.relative_to(CSRC)}.o": (file, tool) for file, tool in own.items()}
+        self.backend, self.link = backend, link
 
 
 def cpu_modules() -> list[Module]:
@@ -145,7 +147,8 @@ class BuildWithNinja(build_ext):
         folder = CSRC.parent / "build" / f"ninja-{sys.implementation.cache_tag}-{flags:x}"
         folder.mkdir(parents=True, exist_ok=True)
         runpy.run_path(str(CSRC / "bindings" / "declare.py"))["write"](folder)
-        (folder / "build.ninja").write_text(NINJA_RULES + "".join(map(self.steps, self.extensions)))
+        steps = dict.fromkeys(step for module in self.extensions for step in self.steps(module))
+        (folder / "build.ninja").write_text(NINJA_RULES + "".join(steps))
         program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
         jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))
         if subprocess.run([program, "-C", str(folder), "-j", jobs]).returncode:
@@ -159,14 +162,13 @@ class BuildWithNinja(build_ext):
             shutil.copy2(folder / f"{module.backend}.so", target)
 
     @staticmethod
-    def steps(module: Module) -> str:
+    def steps(module: Module) -> list[str]:
         def step(target: str, rule: str, inputs: list[str], tool: list[str]) -> str:
             paths = " ".join(re.sub(r"([$ :])", r"$\1", path) for path in inputs)
             return f"build {target}: {rule} {paths}\n  tool = {shlex.join(tool).replace('$', '$$')}\n"
 
-        objects = {source: f"{module.backend}/{source.relative_to(CSRC)}.o" for source in module.commands}
-        steps = [step(objects[file], "compile", [str(file)], tool) for file, tool in module.commands.items()]
-        return "".join(steps) + step(f"{module.backend}.so", "link", list(objects.values()), module.link)
+        steps = [step(name, "compile", [str(file)], tool) for name, (file, tool) in module.objects.items()]
+        return [*steps, step(f"{module.backend}.so", "link", list(module.objects), module.link)]
 
 
 setup(ext_modules=all_modules(), cmdclass={"build_ext": BuildWithNinja})

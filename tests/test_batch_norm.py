@@ -143,6 +143,34 @@ def test_bad_input_is_refused_before_the_statistics_move(x, error, message):
     assert norm.num_batches_tracked == 0
 
 
+VECTORS = ["running_mean", "running_var", "weight", "bias"]
+
+
+@pytest.mark.parametrize("name", VECTORS)
+@pytest.mark.parametrize(
+    "spoil, error",
+    [
+        (lambda vector: vector[:2], ValueError),
+        (lambda vector: vector[:, None], ValueError),
+        (lambda vector: vector.to("meta"), ValueError),
+        (torch.Tensor.to_sparse, TypeError),
+        (torch.Tensor.double, TypeError),
+        (torch.Tensor.int, TypeError),
+        (torch.Tensor.tolist, TypeError),
+    ],
+)
+def test_one_bad_vector_among_good_ones_is_named(device, name, spoil, error):
+    vectors = dict(zip(VECTORS, torch.ones(4, 3, device=device), strict=True))
+    with pytest.raises(error, match=name):
+        sp.functional.batch_norm(torch.ones(5, 3, device=device), **vectors | {name: spoil(vectors[name])})
+
+
+def test_a_strided_weight_is_read_by_its_stride(device):
+    ones, weight = torch.ones(3, device=device), torch.arange(6.0, device=device)[::2]
+    out = sp.functional.batch_norm(ones[None], 0 * ones, ones, weight, 0 * ones, eps=0)
+    assert_close(out[0], weight)
+
+
 @pytest.mark.parametrize("kind", [sp.nn.BatchNorm, sp.nn.SyncBatchNorm])
 def test_a_hook_on_the_child_fires(kind):
     norm, x, seen = kind(1), line([1, 2, 3]), []

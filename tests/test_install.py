@@ -195,7 +195,7 @@ def test_nvcc_builds_what_it_can_and_says_what_it_left_out(
     machine.nvcc(version)
     cuda = machine.plan(TORCH_CUDA_ARCH_LIST=listed)["cuda"]
     assert [flag.split(",code=")[1] for flag in cuda.link if ",code=" in flag] == codes.split()
-    assert any("wgmma" in source.name for source in cuda.commands) == ("sm_90a" in codes)
+    assert any("wgmma" in name for name in cuda.objects) == ("sm_90a" in codes)
     assert (f"{left_out} left out" in capsys.readouterr().err) == bool(left_out)
 
 

@@ -2,6 +2,7 @@
 // struct's fields as keywords, and each constant there.
 #include "bindings/scratch.h"
 #include "bindings/unpack.h"
+#include "bindings/vectors.h"
 #include "interface/device.h"
 
 namespace sparsepool {
@@ -71,14 +72,22 @@ py::dict bind(int device, uintptr_t stream, int workers, py::object allocate, py
   return all;
 }
 
-PYBIND11_MODULE(SPARSEPOOL_MODULE, module) {
-  module.def("bind", bind, py::arg("device"), py::arg("stream"), py::arg("workers"), py::arg("allocate"),
-             py::arg("release"));
+int fill_module(PyObject* object) noexcept {
+  try {
+    auto module = py::reinterpret_borrow<py::module_>(object);
+    module.def("bind", bind, py::arg("device"), py::arg("stream"), py::arg("workers"), py::arg("allocate"),
+               py::arg("release"));
+    module.def("are_vectors", are_vectors);
 #ifdef SPARSEPOOL_GPUS
-  module.attr("gpus") = SPARSEPOOL_GPUS;
-  module.def("device_problem", device_problem);
-  module.def("capture_id", capture_id);
+    module.attr("gpus") = SPARSEPOOL_GPUS;
+    module.def("device_problem", device_problem);
+    module.def("capture_id", capture_id);
 #endif
+    return 0;
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_ImportError, error.what());
+    return -1;
+  }
 }
 
 }  // namespace sparsepool

@@ -26,6 +26,18 @@ inline py::handle from_torch(const char* text) {
   return py::object(py::module_::import("torch").attr(text)).release();
 }
 
+inline dlpack::ViewOf torch_view_function() {
+  static const dlpack::ViewOf view_of = dlpack::view_function(from_torch("Tensor"));
+  return view_of;
+}
+
+inline bool is_plain_tensor(py::handle value) {
+  static const py::handle tensor = from_torch("Tensor");
+  static const py::handle parameter = py::object(from_torch("nn").attr("Parameter")).release();
+  const py::handle type = py::type::handle_of(value);
+  return type.is(tensor) || type.is(parameter);
+}
+
 }  // namespace sparsepool
 
 #define SPARSEPOOL_FIELD(field, text)              \
@@ -173,11 +185,10 @@ class Unpacker {
 
   Memory memory_of(py::handle name, py::handle value) const {
     static const py::handle tensor = from_torch("Tensor"), hook = interned("__torch_dispatch__");
-    static const py::handle parameter = py::object(from_torch("nn").attr("Parameter")).release();
-    static const dlpack::ViewOf view_of = dlpack::view_function(tensor);
-    const py::handle type = reinterpret_cast<PyObject*>(Py_TYPE(value.ptr()));
+    const dlpack::ViewOf view_of = torch_view_function();
+    const py::handle type = py::type::handle_of(value);
     // A fake tensor, or any other that stands for values which it does not hold, has an address all the same.
-    if (!type.is(tensor) && !type.is(parameter) &&
+    if (!is_plain_tensor(value) &&
         !(py::isinstance(value, tensor) && py::getattr(type, hook).is(py::getattr(tensor, hook)))) {
       fail(name, "is a {}; expected a plain tensor", type);
     }

@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsepool.checks import check_channels, check_number, check_vector
 from sparsepool.functional.derivatives import derivative, is_differentiated, keeps_records
 from sparsepool.kernels import batch_norm as ops
-from sparsepool.kernels.backends import KERNEL_DTYPES
+from sparsepool.kernels.backends import vectors_test
 from sparsepool.kernels.batch_norm import Gradients, Norm, Normalized
 from sparsepool.kernels.tracing import constant, tracing
 from sparsepool.tensor import SparseTensor, features_of
@@ -17,30 +17,20 @@ from sparsepool.tensor import SparseTensor, features_of
 
 def check_norm(norm: Norm, channels: int, x: Tensor) -> Norm:
     """A norm in a form that the kernels can apply to rows of `channels` that are like `x`."""
-    weight, bias, mean, variance, tracked = norm[:5]
+    tracked = norm.batches_tracked
+    counts = tracked is None or (tracked.dtype, tracked.device, tracked.numel()) == (torch.int64, x.device, 1)
     if torch.compiler.is_dynamo_compiling():
         norm = Norm(*norm[:5], constant(norm.eps), constant(norm.momentum), *norm[7:])  # type: ignore[call-arg]
-    # The usual one passes in a few quick tests.
-    shape, device = (channels,), x.device
-    for vector in weight, bias, mean, variance:
-        if not (
-            isinstance(vector, Tensor)
-            and vector.dtype in KERNEL_DTYPES
-            and vector.shape == shape
-            and vector.device == device
-            and vector.is_contiguous()
-        ):
-            break
-    else:
-        if tracked is None or (tracked.dtype, tracked.device, tracked.numel()) == (torch.int64, device, 1):
-            return norm
+    elif counts and vectors_test()(x, channels, norm[:4]):
+        return norm
 
+    weight, bias, mean, variance = norm[:4]
     if (mean is None) != (variance is None) or (mean is None and (tracked is not None or not norm.training)):
         raise ValueError("running_mean and running_var must both be given, or in training both be None.")
     for name, running in ("running_mean", mean), ("running_var", variance):
         if check_vector(name, running, channels, x) is not None and not running.is_contiguous():  # type: ignore[union-attr]
             raise ValueError(f"{name} is updated in place, so it must be contiguous; got a strided view.")
-    if tracked is not None and (tracked.dtype, tracked.device, tracked.numel()) != (torch.int64, x.device, 1):
+    if not counts:
         raise TypeError(f"num_batches_tracked is {tracked!r}; expected one int64 on {x.device}.")
     weight = check_vector("the norm's weight", weight, channels, x)
     return Norm(weight, check_vector("the norm's bias", bias, channels, x), *norm[2:])

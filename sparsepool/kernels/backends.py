@@ -75,6 +75,13 @@ def cpu_backend(widest: str) -> str | None:
     return next(filter(_is_built, INSTRUCTION_SETS[start:]), None)
 
 
+@functools.cache
+def vectors_test() -> Callable[[Tensor, int, tuple], bool]:
+    """`are_vectors` of csrc/bindings/vectors.h, which every module has for all devices."""
+    backend = cpu_backend(switches.cpu)
+    return _load(backend).are_vectors if backend else lambda *_: False
+
+
 def _has_tensor_cores(index: int) -> bool:
     return torch.version.hip is None and torch.cuda.get_device_capability(index) >= (7, 5)
 
