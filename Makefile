@@ -35,9 +35,11 @@ lint: .venv/linters
 
 # Needs no GPU. The import finds kernels that are declared and never defined.
 cuda wheel: export SPARSEPOOL_CUDA = 1
-cuda: .venv/installed
+# Flags of its own give the build a folder of its own, so that it can run beside the other targets.
+cuda: .venv/builders
 	$(ADD_NVCC)
-	TORCH_CUDA_ARCH_LIST="$(GPUS)" $(BIN)/python setup.py -q build --build-lib build/cuda
+	TORCH_CUDA_ARCH_LIST="$(GPUS)" SPARSEPOOL_CPU=generic CXXFLAGS=-O0 \
+	$(BIN)/python setup.py -q build --build-lib build/cuda
 	PYTHONPATH=build/cuda/sparsepool/kernels $(BIN)/python -c "import _cuda; print('Built for', _cuda.gpus)"
 
 # Torch brings libgomp, and a second copy would run a second pool of threads.
@@ -84,11 +86,15 @@ kernels: .venv/installed
 clean:
 	rm -rf .venv build dist *.egg-info sparsepool/kernels/*.so
 
-# An isolated build would find pybind11 in another place than `kernels` does, and compile the bindings twice.
-# pip shows no progress, so the long CUDA build is left to `kernels`.
-.venv/installed: pyproject.toml requirements/build.txt requirements/lock.txt
+.venv/builders: requirements/build.txt requirements/lock.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) -r requirements/build.txt
+	touch $@
+
+# An isolated build would find pybind11 in another place than `kernels` does, and compile the bindings twice.
+# pip shows no progress, so the long CUDA build is left to `kernels`.
+.venv/installed: .venv/builders pyproject.toml requirements/torch.txt
+	$(PIP) -r requirements/torch.txt
 	SPARSEPOOL_CUDA=0 $(PIP) --no-build-isolation -e ".[test]"
 	touch $@
 

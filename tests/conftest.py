@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -17,6 +18,12 @@ PATHS = {
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU; select with -m gpu")
     config.addinivalue_line("markers", "large: too much work for racecheck, which follows every shared byte")
+
+
+def pytest_collection_finish():
+    """The collector would take a tenth of the time of torch's tracers, which make millions of objects."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
