@@ -24,8 +24,10 @@ demo: kernels
 	$(BIN)/sparsepool demo
 
 # Idle OpenMP threads must sleep, or they would spin on the other workers' cores.
+# A hundred tests start Python anew, and without bytecode each would compile the package again.
 test: kernels
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(JOBS) --maxprocesses 4 --dist loadfile $(TESTS)
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+	$(BIN)/pytest -n $(JOBS) --maxprocesses 4 --dist loadfile $(TESTS)
 
 lint: .venv/linters
 	$(BIN)/ruff check

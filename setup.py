@@ -74,6 +74,7 @@ class Module(Extension):
         super().__init__(f"sparsepool.kernels._{backend}", sources=[])
         includes = [f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))]
         bindings = [*CXX, *COMMON, *HOST, "-O2", "-I.", *includes, *defines]
+        bindings += CXXFLAGS if backend in INSTRUCTION_SETS else []
         entry = [*bindings, f"-DSPARSEPOOL_ENTRY=PyInit__{backend}"]
         own = {CSRC / "bindings" / "entry.cpp": entry, **commands}
         shared = "cpu" if backend in INSTRUCTION_SETS else backend

@@ -14,6 +14,10 @@ import torch.distributed as dist
 
 from sparsepool.kernels import backends
 
+# Starts processes that have imported torch and nothing else, which spares each some seconds.
+FRESH = multiprocessing.get_context("forkserver")
+FRESH.set_forkserver_preload(["torch"])
+
 
 def _join(backend, store, rank, count):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = (
@@ -40,9 +44,9 @@ def ranks(count, backend="gloo"):
         return [pickle.loads(call.result()) for call in calls]
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        spawn, store = multiprocessing.get_context("spawn"), f"file://{folder}/store"
+        store = f"file://{folder}/store"
         processes = [
-            stack.enter_context(ProcessPoolExecutor(1, spawn, _join, (backend, store, rank, count)))
+            stack.enter_context(ProcessPoolExecutor(1, FRESH, _join, (backend, store, rank, count)))
             for rank in range(count)
         ]
         yield run

@@ -4,14 +4,12 @@ import importlib
 import os
 import re
 import runpy
-import subprocess
-import sys
 import textwrap
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
-
-import sparsepool as sp
+from ranks import FRESH
 
 ROOT = Path(__file__).parents[1]
 SOURCES = ("sparsepool", "csrc", "tests")
@@ -40,16 +38,21 @@ def test_the_script_has_the_python_blocks_on_their_own_lines():
     assert script_of(page) == "\n\na\n\n\n\n\n\n\nc\n"
 
 
+def hide_gpus_and_enter(folder):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.chdir(folder)
+
+
+def run_as_main(script):
+    runpy.run_path(script, run_name="__main__")
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if script_of(text_of(page))])
 def test_the_examples_run(page, tmp_path):
     script = tmp_path / f"page_{Path(page).stem}.py"
     script.write_text(script_of(text_of(page)), encoding="utf-8")
-    paths = os.pathsep.join([str(Path(sp.__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
-    result = subprocess.run(
-        [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
+    with ProcessPoolExecutor(1, FRESH, hide_gpus_and_enter, (tmp_path,)) as process:
+        process.submit(run_as_main, str(script)).result()
 
 
 @pytest.mark.parametrize("module", ["", ".nn", ".functional", ".rules", ".models", ".data", ".segment"])
