@@ -26,9 +26,12 @@ inline py::handle from_torch(const char* text) {
   return py::object(py::module_::import("torch").attr(text)).release();
 }
 
-inline dlpack::ViewOf torch_view_function() {
+// False for a tensor without memory of its own, and on a torch without DLPack's table.
+inline bool read_view(py::handle tensor, dlpack::View& view) {
   static const dlpack::ViewOf view_of = dlpack::view_function(from_torch("Tensor"));
-  return view_of;
+  if (view_of && view_of(tensor.ptr(), &view) == 0) return true;
+  PyErr_Clear();
+  return false;
 }
 
 inline bool is_plain_tensor(py::handle value) {
@@ -185,17 +188,14 @@ class Unpacker {
 
   Memory memory_of(py::handle name, py::handle value) const {
     static const py::handle tensor = from_torch("Tensor"), hook = interned("__torch_dispatch__");
-    const dlpack::ViewOf view_of = torch_view_function();
     const py::handle type = py::type::handle_of(value);
     // A fake tensor, or any other that stands for values which it does not hold, has an address all the same.
     if (!is_plain_tensor(value) &&
         !(py::isinstance(value, tensor) && py::getattr(type, hook).is(py::getattr(tensor, hook)))) {
       fail(name, "is a {}; expected a plain tensor", type);
     }
-    if (dlpack::View view; view_of) {
-      if (view_of(value.ptr(), &view) != 0) {
-        PyErr_Clear();
-      } else if (const py::handle dtype = dtype_of(view); dtype && view.data && is_here(view)) {
+    if (dlpack::View view; read_view(value, view)) {
+      if (const py::handle dtype = dtype_of(view); dtype && view.data && is_here(view)) {
         return {view.data + view.byte_offset, dtype};
       }
     }

@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsepool.checks import check_channels, check_number, check_vector
 from sparsepool.functional.derivatives import derivative, is_differentiated, keeps_records
 from sparsepool.kernels import batch_norm as ops
-from sparsepool.kernels.backends import vectors_test
+from sparsepool.kernels.backends import are_vectors
 from sparsepool.kernels.batch_norm import Gradients, Norm, Normalized
 from sparsepool.kernels.tracing import constant, tracing
 from sparsepool.tensor import SparseTensor, features_of
@@ -21,7 +21,7 @@ def check_norm(norm: Norm, channels: int, x: Tensor) -> Norm:
     counts = tracked is None or (tracked.dtype, tracked.device, tracked.numel()) == (torch.int64, x.device, 1)
     if torch.compiler.is_dynamo_compiling():
         norm = Norm(*norm[:5], constant(norm.eps), constant(norm.momentum), *norm[7:])  # type: ignore[call-arg]
-    elif counts and vectors_test()(x, channels, norm[:4]):
+    elif counts and are_vectors(x, channels, norm[:4]):
         return norm
 
     weight, bias, mean, variance = norm[:4]

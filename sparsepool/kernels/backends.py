@@ -75,11 +75,10 @@ def cpu_backend(widest: str) -> str | None:
     return next(filter(_is_built, INSTRUCTION_SETS[start:]), None)
 
 
-@functools.cache
-def vectors_test() -> Callable[[Tensor, int, tuple], bool]:
-    """`are_vectors` of csrc/bindings/vectors.h, which every module has for all devices."""
-    backend = cpu_backend(switches.cpu)
-    return _load(backend).are_vectors if backend else lambda *_: False
+def are_vectors(rows: Tensor, channels: int, vectors: tuple) -> bool:
+    """The quick test of csrc/bindings/vectors.h, which every module has for all devices."""
+    backend = None if switches.portable else cpu_backend(switches.cpu)
+    return backend is not None and _load(backend).are_vectors(rows, channels, vectors)
 
 
 def _has_tensor_cores(index: int) -> bool:
