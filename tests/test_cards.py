@@ -41,6 +41,20 @@ def test_each_cards_large_tiles_match_float64(dtype, capability, channels):
             assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("multiprocessors", [5, 9, 13, 22, 132])
+@pytest.mark.parametrize("channels", [(64, 64), (96, 72), (128, 256)], ids=str)
+def test_blocks_that_share_a_tile_match_float64_with_the_same_bits_each_time(
+    dtype, channels, multiprocessors
+):
+    inputs = layer_inputs(330, *channels, dtype)
+    with backends.switched(multiprocessors=multiprocessors):
+        for actual, again, expected in zip(
+            results(*inputs), results(*inputs), exact_results(*inputs), strict=True
+        ):
+            assert_close(actual, expected)
+            assert torch.equal(actual, again)
+
+
 @pytest.mark.parametrize("capability", [0, 75, 86])
 def test_tiles_without_any_neighbour_get_the_bias(dtype, capability):
     def on(sites):
@@ -90,17 +104,17 @@ def test_split_tf32_keeps_what_is_not_finite(splitting, poisoned, in_channels, v
     "channels", [(32, 32), (48, 64), (64, 64), (48, 96), (96, 96), (48, 128), (128, 128)], ids=str
 )
 @pytest.mark.parametrize("capability", [80, 86, 90])
-def test_each_cards_large_tiles_of_tf32_have_the_precision_of_float16(monkeypatch, capability, channels):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+def test_each_cards_large_tiles_of_tf32_have_the_precision_of_float16(allow_tf32, capability, channels):
+    allow_tf32(True)
     inputs = layer_inputs(700, *channels, torch.float32)
     with backends.switched(capability=capability, multiprocessors=1):
         for actual, expected in zip(results(*inputs), exact_results(*inputs), strict=True):
             assert_close(actual, expected, torch.float16)
 
 
-def test_tf32_rounds_to_nearest(monkeypatch):
+def test_tf32_rounds_to_nearest(allow_tf32):
     """Cut short, each factor would lose 2^-12 of itself on average, and so would a sum of one sign."""
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    allow_tf32(True)
     coords, *tensors = layer_inputs(700, 64, 64, torch.float32)
     inputs = coords, *(tensor.abs() for tensor in tensors)
     for wgmma in True, False:

@@ -11,6 +11,7 @@ from sites import line, random_tensor
 from tolerance import assert_close
 
 import sparsepool as sp
+from sparsepool.kernels import search
 
 whole_graphs = pytest.mark.skipif(torch.__version__ < "2.11", reason="older compilers break the graph")
 WHERE = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -71,6 +72,36 @@ def test_a_tensor_may_come_in_and_go_out_whatever_was_done_with_it_before(where)
             assert_close(up(compiled(y)).features, up(net(y)).features)
             y.coords[:, 1:] = y.coords[:, 1:].flip(1)
             assert torch.equal(compiled(y).coords, net(y).coords)
+
+
+@whole_graphs
+@pytest.mark.parametrize("where", WHERE)
+def test_compiled_training_searches_no_more_than_the_plain_model(where, monkeypatch):
+    searches, fill = [], search._fill
+    monkeypatch.setattr(search, "_fill", lambda *args: searches.append(fill(*args)))
+    net = sp.models.UNet(16, 2, (16, 16), (2, 2), stem_kernel=3).to(where)
+
+    def count(model):
+        searches.clear()
+        model(random_tensor(90, 16, (8, 8, 8), where)).features.sum().backward()
+        return len(searches)
+
+    assert count(torch.compile(net, fullgraph=True, dynamic=True, backend="aot_eager")) == count(net) == 4
+
+
+@whole_graphs
+def test_a_compiled_norm_follows_its_settings():
+    block = sp.nn.ConvBlock(sp.nn.SubmanifoldConv2d(3, 4, 3), sp.nn.BatchNorm(4)).eval()
+    compiled, x = (
+        torch.compile(block, fullgraph=True, dynamic=True, backend="eager"),
+        random_tensor(90, 3, (16, 16)),
+    )
+    before = torch._dynamo.config.specialize_float
+    for block.norm.eps in 1e-5, 0.5:
+        assert_close(compiled(x).features, block(x).features)
+    block.norm.train()
+    assert_close(compiled(x).features, block(x).features)
+    assert torch._dynamo.config.specialize_float == before
 
 
 @whole_graphs

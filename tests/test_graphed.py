@@ -128,6 +128,16 @@ def test_the_unet_trains_as_the_plain_one_does(device, counts):
     assert twins.inner.stem.norm.num_batches_tracked == 4
 
 
+@pytest.mark.gpu
+def test_rounding_does_not_get_a_deep_network_refused(counts):
+    """A few hundred sites leave its last level a handful, over which a norm magnifies any difference."""
+    model = sp.graphed(sp.models.UNet(3, 5).cuda())
+    with torch.autocast("cuda", torch.bfloat16):
+        out = model(scan(3000, "cuda", (24, 24, 24))).features
+    out.float().sum().backward()
+    assert counts == {"capture": 1, "result": 1}
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_a_deeper_level_may_be_the_one_that_overflows(device, counts, training):
     twins = Twins(
@@ -506,7 +516,9 @@ def test_a_number_in_a_tensor_on_the_host_is_followed():
 
 def test_a_graph_outlives_another_modules(device):
     twins, other = Twins(small(), device), Twins(small(), device)
-    twins.check(x := scan(4000, device)), other.check(x)
+    x = scan(4000, device)
+    x = x.with_features(x.features + 1)  # A mean near 0 would be all rounding.
+    twins.check(x), other.check(x)
     del other
     Twins(small(), device).check(x)  # Its capture hands all free memory back.
     twins.check(x)

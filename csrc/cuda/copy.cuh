@@ -38,7 +38,11 @@ __device__ __forceinline__ void await_copies() {
 template <int kCount>
 struct CopyBatch {
   __device__ __forceinline__ void set(int, uint32_t to, const void* from, bool exists, bool wanted) {
-    if (wanted) copy_or_zero(to, from, exists);
+    // Written plainly, it would get a branch.
+    asm volatile(
+        "{ .reg .pred p, q; setp.eq.b32 p, %2, 0; setp.ne.b32 q, %3, 0;\n"
+        "@q cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(to),
+        "l"(from), "r"(int{exists}), "r"(int{wanted}));
   }
   __device__ __forceinline__ void finish() {}
 };
@@ -94,7 +98,12 @@ __device__ __forceinline__ void await_copies() {}
 // Volatile, or the compiler would keep every row's 64-bit offset in registers from one stage to the next.
 __device__ __forceinline__ const char* row_address(const void* matrix, uint32_t row, uint32_t pitch_bytes) {
   const char* address;
-  asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(pitch_bytes), "l"(matrix));
+  // This is one instruction, where nvcc 13 makes three of mad.wide.
+  asm volatile(
+      "{ .reg .u32 low, high; mov.b64 {low, high}, %3;\n"
+      "mad.lo.cc.u32 low, %1, %2, low; madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
+      : "=l"(address)
+      : "r"(row), "r"(pitch_bytes), "l"(matrix));
   return address;
 }
 

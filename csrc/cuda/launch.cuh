@@ -40,6 +40,7 @@ struct Grid {
   int shared_bytes = 0;
   bool early = false;        // the kernel calls await_predecessor, so it may start while that one ends
   bool cooperative = false;  // all blocks must run at once
+  bool clustered = false;    // on Hopper: the blocks along y form a cluster
 };
 
 // For __launch_bounds__: `blocks`, or as many as the threads of a multiprocessor allow.
@@ -80,16 +81,18 @@ void start(void (*kernel)(Params...), const Grid& grid, const Launch& launch, co
   if (grid.shared_bytes > 32 * 1024) allow_all_shared_memory(reinterpret_cast<const void*>(kernel), launch);
   cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
                             stream_of(launch)};
-  cudaLaunchAttribute attribute{};
+  cudaLaunchAttribute attributes[2]{};
+  config.attrs = attributes;
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
   if (grid.cooperative) {
-    attribute.id = cudaLaunchAttributeCooperative;
-    attribute.val.cooperative = 1;
-  } else {
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = 1;
+    add(cudaLaunchAttributeCooperative).cooperative = 1;
+  } else if (grid.early && on_hopper(launch)) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
   }
-  config.attrs = &attribute;
-  config.numAttrs = grid.cooperative || (grid.early && on_hopper(launch));
+  if (grid.clustered) add(cudaLaunchAttributeClusterDimension).clusterDim = {1, grid.blocks.y, 1};
   check(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

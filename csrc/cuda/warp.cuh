@@ -34,6 +34,11 @@ DEFINE_REDUCTION(min_over_warp, __reduce_min_sync, min(a, b))
 DEFINE_REDUCTION(max_over_warp, __reduce_max_sync, max(a, b))
 #undef DEFINE_REDUCTION
 
+// The value itself. The compiler cannot see that, and so keeps it where it would work it out again and again.
+__device__ __forceinline__ uint32_t kept(uint32_t value) {
+  return __shfl_sync(kAllLanes, value, lane_index());
+}
+
 // How many of a vote's `lanes` come before this one.
 __device__ __forceinline__ int count_before_lane(uint32_t lanes) {
   return __popc(lanes & ((1u << lane_index()) - 1));

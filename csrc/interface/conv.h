@@ -1,7 +1,8 @@
 // Convolution over a table, and its weight gradient over pair lists. Sums are float32.
 //
 // CUDA reads rows 16 bytes at a time. There, features start on a multiple of 16 bytes and their pitch is a
-// multiple of 8 elements, padded with zeros. On the CPU the pitch is the channel count.
+// multiple of 8 elements, padded with zeros; `conv` copies any others. On the CPU the pitch is the channel
+// count.
 #pragma once
 
 #include "interface/batch_norm.h"
@@ -11,7 +12,6 @@ namespace sparsepool {
 
 // The best instructions that a GPU may use. The CPU ignores it.
 struct Instructions {
-  bool tf32;
   bool wgmma;
   int capability;  // of the card to plan for, such as 86; 0 for the card itself
 };
@@ -32,8 +32,9 @@ struct WeightStrides {
 // out[row] = epilogue(sum over offsets k of W[k] * features[neighbor of row under k]).
 // The input gradient is the same sum over the reverse table, with the weight's channels swapped.
 struct ConvArgs {
-  const void* features;  // [input rows, pitch]
+  const void* features;  // [rows, pitch]
   DType dtype;           // of features, out and the residual
+  int64_t rows;
   int pitch;
   int in_channels, out_channels;
   Floats weight;  // [out_channels, offsets, in_channels], rounded to `dtype` before use
@@ -41,6 +42,7 @@ struct ConvArgs {
   bool flip;    // offset k of the table is offset (offsets - 1 - k) of the weight
   Table table;  // slots > 0
   Epilogue epilogue;
+  bool tf32;  // whether a GPU may round float32 so
   Instructions instructions;
   void* out;  // [slots, out_channels]
 };
@@ -54,6 +56,7 @@ struct ConvWeightGradArgs {
   int pitch, grad_pitch;
   int in_channels, out_channels;
   Pairs pairs;
+  bool tf32;
   Instructions instructions;
   Floats weight_grad;  // [out_channels, offsets, in_channels]
 };

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsepool.checks import check_channels, check_number, check_vector
 from sparsepool.functional.derivatives import derivative, is_differentiated, keeps_records
+from sparsepool.functional.meetings import hand_on
 from sparsepool.kernels import batch_norm as ops
 from sparsepool.kernels.backends import are_vectors
 from sparsepool.kernels.batch_norm import Gradients, Norm, Normalized
@@ -55,7 +56,13 @@ def _keep(
     ops.batch_norm,
     keep=_keep,
     inputs=lambda features, residual, norm, *_: (features, residual, norm.weight, norm.bias),
+    prepare=lambda *_: None,
 )
+def _(grad: Tensor, needs: Sequence[bool], *kept: Any, node: Any) -> Gradients:
+    found = norm_gradients(grad, needs, *kept)
+    return found._replace(residual=hand_on(node, 1, found.residual)) if needs[1] else found
+
+
 def norm_gradients(grad: Tensor, needs: Sequence[bool], *kept: Any) -> Gradients:
     if is_differentiated():
         return ops.gradients_in_torch(grad, *kept, needs[1], join=ops.sum_over_ranks)  # type: ignore[call-arg, misc]

@@ -83,10 +83,16 @@ def convolve(
                 return ops.dense(
                     features, weight, planned.table, False, ops.epilogue(bias, norm, residual, relu)
                 )
-            return ops.conv_norm(features, weight, bias, residual, norm, planned.links, relu)
+            return _noted(outputs, ops.conv_norm(features, weight, bias, residual, norm, planned.links, relu))
     out = ops.conv(features, weight, bias, planned.links, groups, False)
     out = out if copies is None else spread_groups(out, copies)
-    return out if norm is None else normalize(out, norm, residual, relu)
+    return _noted(outputs, out if norm is None else normalize(out, norm, residual, relu))
+
+
+def _noted(sites: Sites, features: Tensor) -> Tensor:
+    if sites.is_traced:
+        sites.latest = features.detach()
+    return features
 
 
 def _over_repeats(

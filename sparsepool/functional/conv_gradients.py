@@ -3,6 +3,7 @@
 Convolution is bilinear, so its gradients are its own two operators again, and so are theirs.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from sparsepool.functional.batch_norm import norm_gradients
 from sparsepool.functional.derivatives import by_recomputing, derivative
+from sparsepool.functional.meetings import admit, hand_on, meet
 from sparsepool.kernels import conv as ops
 from sparsepool.kernels.backends import serves
 from sparsepool.kernels.batch_norm import Norm, batch_norm, batch_norm_grad
 from sparsepool.kernels.internals import direct_apply, free_saved_tensors
+from sparsepool.kernels.padding import branch
 from sparsepool.kernels.precision import sum_type
 from sparsepool.kernels.search import pair_fields
 from sparsepool.kernels.tables import Links
@@ -26,6 +29,7 @@ from sparsepool.rules.links import Plan
     ops.conv,
     keep=lambda _, features, weight, bias, *others: (features, weight, *others),
     inputs=lambda *args: args[:3],
+    prepare=lambda node, features, *_: admit(node, features),
 )
 def conv_gradients(
     grad: Tensor,
@@ -35,10 +39,18 @@ def conv_gradients(
     links: Links,
     groups: int,
     backward: bool,
+    *,
+    node: Any,
 ) -> tuple[Tensor | None, ...]:
+    def of_features(added: Tensor | None) -> Tensor:
+        if added is not None and groups == 1 and not backward:
+            return ops.add_conv_grad(grad, weight, added, links)
+        own = ops.conv(grad, weight, None, links, groups, not backward)
+        return own if added is None else own + added
+
     sides = (grad, features) if backward else (features, grad)
     return (
-        ops.conv(grad, weight, None, links, groups, not backward) if needs[0] else None,
+        meet(node, of_features) if needs[0] else None,
         ops.conv_weight_grad(*sides, weight.detach(), links, groups) if needs[1] else None,
         grad.sum(0, dtype=sum_type(grad)) if needs[2] else None,
     )
@@ -98,6 +110,7 @@ class _ConvBlock(torch.autograd.Function):
     ) -> Tensor:
         (planned, norm, relu), served = settings, serves(features)
         ctx.settings = settings
+        admit(ctx, features)
         if planned.table is None or not served:
             out = ops.conv.run(features, weight, bias, planned.links, 1, False)
         else:
@@ -118,7 +131,7 @@ class _ConvBlock(torch.autograd.Function):
         features, weight, bias, _, _, *for_norm = ctx.saved_tensors
         ((links, _, reverse, pairs), norm, relu), needs = ctx.settings, ctx.needs_input_grad
         direct = serves(grad) and not (torch.is_grad_enabled() or tracing())
-        norm_grads: Sequence[Tensor | None] = None, None, None
+        norm_grads: list[Tensor | None] = [None, None, None]
         if norm is not None:
             sums, norm_weight, norm_bias, *records = for_norm
             norm = Norm(norm_weight, norm_bias, None, None, None, *norm[5:])
@@ -128,23 +141,34 @@ class _ConvBlock(torch.autograd.Function):
                 sums = ops.conv(features, weight, bias, links) if torch.is_grad_enabled() else sums
                 grad, *norm_grads = norm_gradients(grad, (True, needs[3]), sums, norm, relu, *records)
             del sums, records, for_norm
+            if needs[3]:
+                norm_grads[0] = hand_on(ctx, 2 if bias is None else 3, norm_grads[0])
         # Each tensor goes as soon as it has been read, which lowers the peak.
         if free_saved_tensors(ctx):
             del ctx.settings
         if not (direct and features.shape[0] and grad.shape[0]):
-            return *conv_gradients(grad, needs, features, weight, links, 1, False), *norm_grads, None
+            return (
+                *conv_gradients(grad, needs, features, weight, links, 1, False, node=ctx),
+                *norm_grads,
+                None,
+            )
         bias_grad = grad.sum(0, dtype=sum_type(grad)) if needs[2] else None
         grad, weight_grad, features_grad = ops.padded(grad), None, None
+        aside = branch() if needs[0] and needs[1] else None
         if needs[1]:
-            like = tuple(weight.shape), weight.dtype
-            weight_grad = ops.dense_weight_grad(
-                ops.padded(features), grad, pairs or pair_fields(links), *like
+            work = (
+                ops.dense_weight_grad
+                if aside is None
+                else functools.partial(aside.beside, ops.dense_weight_grad)
+            )
+            weight_grad = work(
+                ops.padded(features), grad, pairs or pair_fields(links), tuple(weight.shape), weight.dtype
             )
         del features
-        if needs[0] and reverse is not None:
-            features_grad = ops.dense(grad, weight, reverse, True, None)
-        elif needs[0]:
-            features_grad = ops.conv.kernel(grad, weight, None, links, 1, True)
+        if needs[0]:
+            features_grad = meet(ctx, lambda added: ops.dense_grad(grad, weight, added, links, reverse))
+        if aside is not None:
+            aside.join()
         return features_grad, weight_grad, bias_grad, *norm_grads, None
 
 

@@ -30,7 +30,11 @@ def _put_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
 
 
 def derivative(
-    op: Operator, *, keep: Callable[..., tuple], inputs: Callable[..., tuple] = lambda first, *_: (first,)
+    op: Operator,
+    *,
+    keep: Callable[..., tuple],
+    inputs: Callable[..., tuple] = lambda first, *_: (first,),
+    prepare: Callable[..., None] | None = None,
 ) -> Callable[[Gradients], Gradients]:
     """Decorates the gradients of `op`'s first result. If they call operators, every order follows.
 
@@ -38,6 +42,7 @@ def derivative(
         keep: from the result and the arguments, what the gradients need. Its tensors are saved, also those
             in named tuples.
         inputs: from the arguments, those that take gradients. They must be the first of the schema.
+        prepare: gets the autograd node and the arguments. If it is given, the gradients get the `node` too.
     """
 
     def decorate(gradients: Gradients) -> Gradients:
@@ -45,6 +50,8 @@ def derivative(
             tensors: list[Tensor] = []
             ctx.kept = [_take_tensors(value, tensors) for value in keep(result, *args)]
             ctx.save_for_backward(*tensors)
+            if prepare is not None:
+                prepare(ctx, *args)
             if isinstance(results, tuple):
                 ctx.mark_non_differentiable(*(part for part in results[1:] if part is not None))
                 ctx.set_materialize_grads(False)
@@ -52,7 +59,8 @@ def derivative(
         def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple:
             tensors, needs = iter(ctx.saved_tensors), ctx.needs_input_grad
             kept = [_put_tensors(value, tensors) for value in ctx.kept]
-            found = () if grad is None else gradients(grad, needs, *kept)
+            node = {} if prepare is None else {"node": ctx}
+            found = () if grad is None else gradients(grad, needs, *kept, **node)
             return (*found, *[None] * (len(needs) - len(found)))
 
         def forward(ctx: Any, *operands: Any) -> Any:

@@ -34,7 +34,7 @@ class Level:
 
     def copied_sites(self, batch_size: int) -> Sites:
         coords = self.coords[: self.rows].clone()
-        return Sites(coords, self.shape, batch_size, survey=(Sorted(coords, None), self.box.bounds()))
+        return Sites(coords, self.shape, batch_size, survey=(Sorted(coords, None), self.box))
 
 
 class InputLevel(Level):
@@ -47,7 +47,7 @@ class InputLevel(Level):
 
     def load(self, sites: Sites) -> None:
         (ascending, order), bounds = sites.survey()
-        self.shape, self.box, rows = sites.spatial_shape, Box.of(bounds.tolist()), self.rows
+        self.shape, self.box, rows = sites.spatial_shape, ops.box_of(bounds), self.rows
         self.coords[:rows], self.sorted.coords[:rows] = sites.coords, ascending
         parts = [self._positions] if order is None else [order, self._positions[rows:]]
         torch.cat(parts, out=self.sorted.order)

@@ -1,5 +1,9 @@
 """The sites that a model sees while it is recorded."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -30,6 +34,12 @@ class PaddedSites(Sites):
         with padding().unchecked():
             level = self._levels.reached_by(Step(self.level, self.has_edges, geometry, output_padding))
         return PaddedSites(self._levels, level, self.batch_size), level.coords
+
+    def table_builder(self, others: Sites) -> Callable[..., Any]:
+        """The levels are filled before the graph starts, and the recording keeps their tables to its end."""
+        build, recording = super().table_builder(others), padding()
+        is_early = isinstance(others, PaddedSites) and recording.is_forward
+        return functools.partial(recording.branch.ahead, build) if is_early else build
 
     def _without_edges(self) -> Sites:
         return PaddedSites(self._levels, self.level, self.batch_size, has_edges=False)

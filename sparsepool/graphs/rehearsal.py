@@ -17,7 +17,7 @@ from sparsepool.graphs.run import Run
 from sparsepool.graphs.state import State
 from sparsepool.graphs.trees import Tree
 from sparsepool.kernels.internals import writes_to
-from sparsepool.kernels.padding import Onlooker, refuse
+from sparsepool.kernels.padding import Rehearsing, refuse
 from sparsepool.rules.sites import Sites
 
 _ROWS_AT_EACH_END = 256  # of the sorted sites
@@ -32,7 +32,7 @@ class Rehearsal(NamedTuple):
     reads_shape: bool
 
 
-class _WithoutChance(Onlooker):
+class _WithoutChance(Rehearsing):
     """Random numbers follow a tensor's size, so two runs can agree only on ones that are all the same."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

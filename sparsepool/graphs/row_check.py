@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsepool.graphs.branch import Branch
 from sparsepool.graphs.levels import Levels
 from sparsepool.graphs.padded_sites import PaddedSites
 from sparsepool.graphs.row_wise import counts_zeros, keeps_rows_apart, tensors_in
@@ -27,11 +28,21 @@ class RowCheck(Padding):
     def __init__(self, levels: Levels, device: torch.device) -> None:
         super().__init__()
         self._levels, self._device, self._is_checking = levels, device, True
-        self._is_forward = True
+        self.is_forward = True
         self.log: list[tuple] = []
         self._sites: list[PaddedSites] = []
         # Each level's coordinates and their copies, with their writes so far.
         self._copies: list[tuple[Tensor, int, Tensor]] = []
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """For the length of one pass, forward or backward."""
+        self.branch = Branch(self._device)
+        try:
+            with self:
+                yield
+        finally:
+            self.branch.join()
 
     @contextmanager
     def unchecked(self) -> Iterator[None]:
@@ -44,7 +55,7 @@ class RowCheck(Padding):
 
     def end_forward(self) -> None:
         """The sites and their tables are now the graph's alone."""
-        self._is_forward, self._sites, self._copies = False, [], []
+        self.is_forward, self._sites, self._copies = False, [], []
 
     def note_sites(self, sites: PaddedSites) -> None:
         self._sites.append(sites)
@@ -84,13 +95,13 @@ class RowCheck(Padding):
         result = func(*args, **kwargs)
         named, outputs = arguments_by_name(func, args, kwargs), tensors_in([result])
         self._check_devices(func, name, tensors_in(named.values()), outputs)
-        is_checked = self._has_rows([*named.values(), result]) and (self._is_forward or counts_zeros(name))
+        is_checked = self._has_rows([*named.values(), result]) and (self.is_forward or counts_zeros(name))
         if is_checked and not keeps_rows_apart(func, named, outputs, self._levels.by_capacity):
             refuse(
                 f"it applies {func} across the rows, where padding would count",
                 "Reduce rows with ActivePooling or a batch norm, or do it outside the graphed module",
             )
-        if self._is_forward:
+        if self.is_forward:
             self._note(func, name, named, result)
         elif torch.Tag.nondeterministic_seeded in func.tags:
             refuse(
@@ -113,7 +124,7 @@ class RowCheck(Padding):
     def _check_devices(self, func: Any, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         elsewhere = [tensor for tensor in inputs + outputs if tensor.device != self._device]
         if len(elsewhere) == len(inputs + outputs):
-            if self._is_forward and (name.endswith("_") or torch.Tag.nondeterministic_seeded in func.tags):
+            if self.is_forward and (name.endswith("_") or torch.Tag.nondeterministic_seeded in func.tags):
                 refuse(f"it runs {func} on the host, which a replay would not", "Do that on the GPU")
             return
         is_mask = any(tensor.dtype in (torch.bool, torch.uint8) for tensor in inputs[1:])

@@ -47,7 +47,7 @@ class Run:
             buffer.tensor.detach().requires_grad_(learns and tensor.requires_grad)
             for buffer, tensor in zip(self.inputs, call.tensors, strict=True)
         ]
-        with check:
+        with check.watching():
             sites = [
                 PaddedSites(self._levels, level, given.batch_size)
                 for level, given in zip(self._levels.inputs, call.sites, strict=True)
@@ -86,7 +86,7 @@ class Run:
 
     def backward(self) -> None:
         roots, self._roots = list(self._roots.values()), {}
-        with self._check:
+        with self._check.watching():
             found = gradients(
                 roots, list(self._leaves.values()), [each.tensor for each in self.output_grads.values()]
             )

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from sparsepool.kernels import internals
-from sparsepool.kernels.internals import current_gpu, current_stream_handle
+from sparsepool.kernels.internals import current_gpu, current_stream_handle, dispatch_modes
+from sparsepool.kernels.padding import is_rehearsing
 
 KERNEL_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
 _SERVED_DTYPES = KERNEL_DTYPES | {torch.int32}
@@ -142,7 +143,8 @@ def kernels_on(tensor: Tensor) -> Kernels:
     gpu = tensor.get_device()
     if gpu < 0:
         return _bind(cpu_backend(switches.cpu), gpu, 0, torch.get_num_threads(), False)
-    return _bind("cuda", gpu, current_stream_handle(gpu), switches.multiprocessors, gpu == current_gpu())
+    workers = 1 if dispatch_modes() and is_rehearsing() else switches.multiprocessors
+    return _bind("cuda", gpu, current_stream_handle(gpu), workers, gpu == current_gpu())
 
 
 def capture_id(gpu: int) -> Any:

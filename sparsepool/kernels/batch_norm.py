@@ -31,7 +31,7 @@ class Norm(NamedTuple):
     group: str = ""  # The name of the ranks to synchronise over, if any.
     rank_weight: int = -1  # This rank's weight in the joined moments. If negative, its count of rows.
 
-    def fields(self, moments: Tensor | None = None) -> dict:
+    def fields(self, moments: Tensor | None) -> dict:
         return {
             "weight": self.weight,
             "bias": self.bias,
@@ -40,6 +40,9 @@ class Norm(NamedTuple):
             "eps": self.eps,
             "moments": moments,
         }
+
+
+Norm.moments = None  # type: ignore[attr-defined]  # With this, a kernel can read the tuple as it is.
 
 
 class Normalized(NamedTuple):

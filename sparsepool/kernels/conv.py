@@ -76,7 +76,7 @@ def padding_of(features: Tensor) -> int:
 
 
 def padded(rows: Tensor) -> Tensor:
-    """Rows as the kernels read them: contiguous and, on a GPU, in whole and aligned groups of 8 channels."""
+    """Rows for the weight gradient: contiguous and, on a GPU, in whole and aligned groups of 8 channels."""
     rows = rows.contiguous()
     if rows.is_cuda and (rows.shape[1] % _ROW_MULTIPLE or rows.data_ptr() % 16):
         return torch.nn.functional.pad(rows, (0, padding_of(rows)))
@@ -90,27 +90,19 @@ def allows_tf32() -> bool:
     return matmul.allow_tf32 if precision is None else precision == "tf32"
 
 
-def _instructions(dtype: torch.dtype, is_cuda: bool) -> dict:
-    tf32 = is_cuda and dtype is torch.float32 and allows_tf32()
-    return {"tf32": tf32, "wgmma": switches.wgmma, "capability": switches.capability}
-
-
 def _is_narrow(features: Tensor) -> bool:
     return features.is_cuda and features.shape[1] <= _ROW_MULTIPLE
 
 
 def epilogue(bias: Tensor | None, norm: Norm, residual: Tensor | None, relu: bool) -> dict:
     residual = None if residual is None else residual.contiguous()
-    return {"bias": bias, "norm": norm.fields(), "residual": residual, "relu": relu}
+    return {"bias": bias, "norm": norm, "residual": residual, "relu": relu}
 
 
 def dense(features: Tensor, weight: Tensor, table: Reading, backward: bool, epilogue: dict | None) -> Tensor:
     """One group's kernel, over a table of the form that it wants."""
-    kernels, shape, dtype, is_cuda = kernels_on(features), weight.shape, features.dtype, features.is_cuda
-    features, pitch, slots = features.contiguous(), features.shape[1], table.slots
-    if is_cuda and (pitch % _ROW_MULTIPLE or features.data_ptr() % 16):
-        features, pitch = padded(features), pitch + padding_of(features)
-    outputs, inputs = shape[0], shape[-1]
+    kernels, shape, dtype, slots = kernels_on(features), weight.shape, features.dtype, table.slots
+    (rows, pitch), outputs, inputs = features.shape, shape[0], shape[-1]
     if weight.is_contiguous():
         out_stride, offset_stride, in_stride = table.offsets * inputs, inputs, 1
     else:
@@ -121,8 +113,9 @@ def dense(features: Tensor, weight: Tensor, table: Reading, backward: bool, epil
     out = kernels.empty((slots, outputs), (outputs, 1), dtype)
     if slots:
         kernels.conv(
-            features=features,
+            features=features.contiguous(),
             dtype=dtype,
+            rows=rows,
             pitch=pitch,
             out_channels=outputs,
             in_channels=inputs,
@@ -131,7 +124,8 @@ def dense(features: Tensor, weight: Tensor, table: Reading, backward: bool, epil
             flip=table.flip,
             table=table,
             epilogue=epilogue,
-            instructions=_instructions(dtype, is_cuda),
+            tf32=dtype is torch.float32 and allows_tf32(),
+            instructions=switches,
             out=out,
         )
     return out
@@ -193,6 +187,25 @@ def conv_norm(
     return dense(features, weight, table, False, epilogue(bias, norm, residual, relu))
 
 
+def dense_grad(
+    grad: Tensor, weight: Tensor, added: Tensor | None, links: Links, table: Reading | None
+) -> Tensor:
+    """The gradient of one group's features, plus `added`. Without the reverse `table`, it finds one."""
+    if table is None:
+        table = reading_of(links, True, plain=_is_narrow(grad))
+        grad = with_sums(grad, table.sums) if links.repeats else grad
+    return dense(grad, weight, table, True, None if added is None else {"residual": added.contiguous()})
+
+
+@operator(
+    fake=lambda grad, weight, added, links: added.new_empty(added.shape),
+    twin=lambda grad, weight, added, links: conv_twins.conv(grad, weight, None, links, 1, True) + added,
+)
+def add_conv_grad(grad: Tensor, weight: Tensor, added: Tensor, links: Links) -> Tensor:
+    """`dense_grad` for a traced program. It has no derivative."""
+    return dense_grad(grad, weight, added, links, None)
+
+
 def dense_weight_grad(features: Tensor, grad: Tensor, pairs: dict, shape: Axes, dtype: torch.dtype) -> Tensor:
     """One group's kernel, on `padded` rows. There must be some on both sides."""
     kernels, features_type = kernels_on(features), features.dtype
@@ -206,7 +219,8 @@ def dense_weight_grad(features: Tensor, grad: Tensor, pairs: dict, shape: Axes, 
         in_channels=shape[-1],
         out_channels=shape[0],
         pairs=pairs,
-        instructions=_instructions(features_type, features.is_cuda),
+        tf32=features_type is torch.float32 and allows_tf32(),
+        instructions=switches,
         weight_grad=result,
     )
     return result

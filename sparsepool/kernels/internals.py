@@ -3,6 +3,7 @@
 A layer has about 60 microseconds of host time in inference, and each public way takes several.
 """
 
+import functools
 import pkgutil
 from collections.abc import Callable, Container, Iterable, Sequence
 from operator import attrgetter
@@ -71,6 +72,7 @@ early_dispatch_modes: Callable[[], int] = _private(
 in_jit_trace: Callable[[], bool] = _private("torch:_C._is_tracing", torch.jit.is_tracing)
 # Unseen, torch.func raises an error: its tensors have no memory for a kernel to read.
 in_torch_func: Callable[[], bool] = _private("torch:_C._are_functorch_transforms_active", lambda: False)
+backward_pass_id: Callable[[], int] = _private("torch:_C._current_graph_task_id", lambda: -1)
 _saving_hooks = _private("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 _keeps_graph = _private("torch:_C._autograd._get_current_graph_task_keep_graph", None)
 _forward_mode = (
@@ -112,6 +114,13 @@ def in_forward_mode() -> bool:
     return _forward_mode._current_level >= 0
 
 
+def _called_by_compiler(function: Any) -> Any:
+    """As torch.compiler.assume_constant_result, which imports the compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+@_called_by_compiler
 def compiler_takes_counts() -> bool:
     """Whether the graph in the making may have sizes that only values tell, as it may with `fullgraph`."""
     context = _private("torch._guards:TracingContext", None)
@@ -119,8 +128,20 @@ def compiler_takes_counts() -> bool:
     return bool(shapes and shapes.allow_dynamic_output_shape_ops and shapes.allow_scalar_outputs)
 
 
-# This is what torch.compiler.assume_constant_result does, once it has imported the compiler.
-compiler_takes_counts._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@_called_by_compiler
+def fix_floats(fixed: bool) -> bool:
+    """Set whether the compiler takes the floats that it reads for constants. Returns what that was."""
+    config = _private("torch._dynamo:config", None)
+    before = getattr(config, "specialize_float", None)
+    if config is not None and before is not None:
+        config.specialize_float = fixed
+    return bool(before)
+
+
+def intercept(operator: Any, call: Callable[..., Any]) -> None:
+    """Python's calls of a registered operator go to `call(dispatch, *args, **kwargs)`."""
+    if (dispatch := getattr(operator, "_op", None)) is not None:
+        operator._op = functools.partial(call, dispatch)
 
 
 # How often torch has seen a tensor written to. No public name tells, and autograd rests on this one.
@@ -129,12 +150,15 @@ writes_to: Callable[[Tensor], int] = attrgetter("_version")
 
 def is_plain(module: Any, types: Container[type]) -> bool:
     """Whether nobody could tell if we did a module's work without calling it."""
-    return (type(module) in types and _sees_hooks) and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
+    if not (type(module) in types and _sees_hooks):
+        return False
+    own = module.__dict__  # A module's attributes are slow to read.
+    return not (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
         or _all_modules._global_forward_hooks
         or _all_modules._global_forward_pre_hooks
         or _all_modules._global_backward_hooks

@@ -14,7 +14,7 @@ import torch
 
 from sparsepool.kernels import schema
 from sparsepool.kernels.backends import serves
-from sparsepool.kernels.internals import in_forward_mode, uncompiled
+from sparsepool.kernels.internals import dispatch_modes, in_forward_mode, intercept, uncompiled
 from sparsepool.kernels.tracing import exporting_to_onnx, tracing, transforming
 
 Parameters = ParamSpec("Parameters")
@@ -60,6 +60,7 @@ class Operator(Generic[Parameters, Result]):
         self.registered = getattr(torch.ops.sparsepool, self.name).default
         _LIBRARY.impl(self.name, self._dispatched, "CompositeExplicitAutograd")
         torch.library.register_fake(self.registered, functools.partial(self._on_flat, fake), lib=_LIBRARY)
+        intercept(self.registered, self._past_dispatcher)
         OPERATORS[self.name] = self
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -80,16 +81,14 @@ class Operator(Generic[Parameters, Result]):
         return schema.flattened(args, self._layout)
 
     def register_autograd(self, backward: Callable, setup_context: Callable) -> None:
-        """A compiled program runs with gradients off. Torch's node would then only cost a second dispatch."""
         torch.library.register_autograd(self.registered, backward, setup_context=setup_context, lib=_LIBRARY)
-        for key in ("AutogradCPU", "AutogradCUDA") if hasattr(torch.library, "get_kernel") else ():
-            of_torch = torch.library.get_kernel(self.registered, key).call_boxed
-            _LIBRARY.impl(self.name, functools.partial(self._past_autograd, of_torch), key, with_keyset=True)
 
-    def _past_autograd(self, of_torch: Callable, keys: Any, *flat: Any) -> Any:
-        if torch.is_grad_enabled() or keys.has(torch.DispatchKey.Python) or tracing():
-            return of_torch(keys, *flat)
-        return self._dispatched(*flat)
+    def _past_dispatcher(self, dispatch: Callable, *flat: Any, **named: Any) -> Any:
+        """A compiled program runs on plain tensors with gradients off, where torch has nothing to add."""
+        is_plain = not named and type(flat[0]) is torch.Tensor and not flat[0].is_meta
+        if is_plain and not (torch.is_grad_enabled() or dispatch_modes() or tracing()):
+            return self._dispatched(*flat)
+        return dispatch(*flat, **named)
 
     def result_of(self, flat: Any) -> Result:
         return schema.with_none(flat, self.result_type)

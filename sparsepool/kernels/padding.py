@@ -21,8 +21,13 @@ class Onlooker(DispatchMode):
     """
 
 
+class Rehearsing(Onlooker):
+    """Kernels plan for one multiprocessor, so that padding changes the order of no sum."""
+
+
 class Padding(Onlooker):
     reads_shape = False  # Whether the model has asked for a grid's shape, which then must not change.
+    branch: Any  # See graphs/branch.py.
 
     def count_of(self, rows: int) -> Tensor | None:
         """int32 `[1]` on the device: how many of so many rows are real. None if they are not padded."""
@@ -37,10 +42,18 @@ def only_onlookers() -> bool:
     return all(isinstance(mode_at(place), Onlooker) for place in range(dispatch_modes()))
 
 
+def is_rehearsing() -> bool:
+    return any(isinstance(mode_at(place), Rehearsing) for place in range(dispatch_modes()))
+
+
 def padding() -> Any:
     """This thread's `Padding`, or None."""
     modes = map(mode_at, range(dispatch_modes()))
     return next((mode for mode in modes if isinstance(mode, Padding)), None)
+
+
+def branch() -> Any:
+    return mode.branch if dispatch_modes() and (mode := padding()) else None
 
 
 def count_of(rows: int) -> Tensor | None:

@@ -73,7 +73,9 @@ def nester(declarations: list[str], layout: tuple[Any, ...]) -> Callable[[Iterab
 def without_none(result: Any) -> Any:
     if not isinstance(result, tuple):
         return result
-    return tuple(torch.empty(0, dtype=torch.bool, device="cpu") if part is None else part for part in result)
+    return tuple(
+        [torch.empty(0, dtype=torch.bool, device="cpu") if part is None else part for part in result]
+    )
 
 
 def with_none(result: Any, kind: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, int32
 
 from sparsepool.kernels import cells
-from sparsepool.kernels.backends import kernels_on, serves
+from sparsepool.kernels.backends import Kernels, kernels_on, serves
 from sparsepool.kernels.indexing import positions, unsorted
 from sparsepool.kernels.internals import empty_on
 from sparsepool.kernels.operators import operator
@@ -73,7 +73,7 @@ _most_reached = functools.lru_cache(maxsize=1024)(Geometry.most_reached)
 def _room(search: Search, form: str, with_pairs: bool, empty: Callable[..., Tensor]) -> Found:
     """Pair lists get room for the most that there can be, since counting them would be a host read."""
     coords, offsets = search.outputs.coords, search.geometry.offsets
-    slots, pitch = coords.shape[0], pitch_of(coords.shape[0])
+    pitch = pitch_of(slots := coords.shape[0])
     neighbors = rows = used = None
     if form:
         neighbors = empty((offsets, pitch), (pitch, 1), int32)
@@ -89,7 +89,7 @@ def _room(search: Search, form: str, with_pairs: bool, empty: Callable[..., Tens
     return Found(neighbors, rows, used, fine, coarse, empty((lists + 1,), (1,), torch.int64))
 
 
-def _fake_table(search: Search, form: str, with_pairs: bool, _: Groups) -> Found:
+def _fake_table(search: Search, form: str, with_pairs: bool, *_: object) -> Found:
     new = search.outputs.coords.new_empty
     return _room(search, form, with_pairs, lambda shape, _, dtype: new(shape, dtype=dtype))
 
@@ -118,39 +118,41 @@ def _fill_in_torch(search: Search, found: Found) -> None:
 
 
 @functools.cache
-def _key_offsets(size: Axes, skip_centre: bool) -> Axes:
+def _key_offsets(size: Axes, submanifold: bool) -> Axes:
     """The offsets that say most about a site's other neighbours, the rarest of them first.
 
     The nearer an offset is to the centre, the likelier it is active. In LiDAR the last axis is the sparsest.
     """
     steps = itertools.product(*([abs(2 * j - (k - 1)) for j in range(k)] for k in size))
     distance = [10 * sum(step**2 for step in cell) + cell[-1] for cell in steps]
+    skip_centre = (
+        submanifold and len(distance) % 2 == 1 and len(distance) > 1
+    )  # Every site is its own neighbour.
     nearest = sorted(range(len(distance)), key=distance.__getitem__)[int(skip_centre) : _KEY_OFFSETS]
     return tuple(sorted(nearest, key=lambda offset: (-distance[offset], offset)))
 
 
-def _fill(search: Search, found: Found) -> None:
+def _fill(kernels: Kernels, search: Search, found: Found) -> None:
     outputs, inputs, geometry, transposed, submanifold, _ = search
-    coords, slots, tiling, pairs = outputs.coords, outputs.coords.shape[0], None, None
+    slots, rows, tiling, pairs = outputs.coords.shape[0], inputs.coords.shape[0], None, None
     if found.used is not None:
-        # Every site is its own neighbour, which tells nothing.
-        key = _key_offsets(geometry.size, submanifold and geometry.offsets % 2 == 1 and geometry.offsets > 1)
+        key = _key_offsets(geometry.size, submanifold)
         tiling = {"rows": found.rows, "used": found.used, "key_offsets": key, "key_bits": len(key)}
         tiling["chunk_bits"] = _UPWARD_CHUNK_BITS if transposed else _CHUNK_BITS
     if found.fine is not None and found.starts is not None:
         lists = {"inputs": found.fine, "outputs": found.coarse, "starts": found.starts}
         pairs = {**lists, "capacity": found.fine.shape[0], "offsets": found.starts.shape[0] - 1}
-    kernels_on(coords).build_table(
+    kernels.build_table(
         search={
-            "outputs": coords,
+            "outputs": outputs.coords,
             "output_rows": outputs.order,
             "inputs": inputs.coords,
             "order": inputs.order,
             "slots": slots,
             "pitch": pitch_of(slots),
-            "input_rows": inputs.coords.shape[0],
+            "input_rows": rows,
             "output_count": count_of(slots),
-            "input_count": count_of(inputs.coords.shape[0]),
+            "input_count": count_of(rows),
             "geometry": geometry_fields(geometry, transposed),
         },
         neighbors=found.neighbors,
@@ -176,7 +178,7 @@ def _mend_repeats(search: Search, found: Found, sums: Groups) -> None:
         found.fine[found.starts[centre] + positions(order)] = order
 
 
-def _standard_table(search: Search, form: str, with_pairs: bool, sums: Groups) -> Found:
+def _standard_table(search: Search, *_: object) -> Found:
     """Unpadded, and never in tiles: only twins read it."""
     neighbors = _neighbors_in_torch(search)
     if search.repeats:
@@ -186,15 +188,20 @@ def _standard_table(search: Search, form: str, with_pairs: bool, sums: Groups) -
 
 
 @operator(fake=_fake_table, standard=_standard_table)
-def build_table(search: Search, form: str, with_pairs: bool = False, sums: Groups = NO_GROUPS) -> Found:
+def build_table(
+    search: Search, form: str, with_pairs: bool = False, sums: Groups = NO_GROUPS, after: Tensor | None = None
+) -> Found:
     """A table of the `form` "plain" or "tiles", or none for "", and from the same search its pairs.
 
     Given the `sums` of repeated sites, it is the reverse table. That reads each sum as a row after the last.
+    In a traced program, it comes `after` that tensor.
     """
     coords, count = search.outputs.coords, search.inputs.coords.shape[0]
     uses_kernel = serves(coords) and not transforming() and (form != "tiles" or coords.is_cuda)
-    empty = kernels_on(coords).empty if uses_kernel else functools.partial(empty_on, coords.device)
-    found = _room(search, form, with_pairs, empty)
+    kernels = kernels_on(coords) if uses_kernel else None
+    found = _room(
+        search, form, with_pairs, kernels.empty if kernels else functools.partial(empty_on, coords.device)
+    )
     if not (count and coords.shape[0]):
         for part, nothing in zip(found, (-1, _rows_of(search.outputs), 0, 0, 0, 0), strict=True):
             if part is not None:
@@ -204,7 +211,10 @@ def build_table(search: Search, form: str, with_pairs: bool = False, sums: Group
         order = _rows_of(search.inputs)
         sum_of = sums.owners[order]
         search = search._replace(inputs=Sorted(search.inputs.coords, order.where(sum_of < 0, sum_of + count)))
-    (_fill if uses_kernel else _fill_in_torch)(search, found)
+    if kernels:
+        _fill(kernels, search, found)
+    else:
+        _fill_in_torch(search, found)
     if search.repeats:
         _mend_repeats(search, found, sums)
     return found

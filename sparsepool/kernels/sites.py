@@ -43,8 +43,12 @@ class Distinct(NamedTuple):
     owners: Tensor
 
 
-def no_bounds(width: int) -> Tensor:
-    return Box.of([0] * width + [-1] * width).bounds()
+def no_box(width: int) -> Box:
+    return Box.of([0] * width + [-1] * width)
+
+
+def box_of(bounds: Tensor | Box) -> Box:
+    return bounds if isinstance(bounds, Box) else Box.of(bounds.tolist())
 
 
 def fake_bounds(coords: Tensor, on_host: bool = True) -> Tensor:
@@ -134,7 +138,7 @@ def sort_sites(
         raise ValueError(f"coords has {rows} rows; expected under 2^31.")
     narrow = coords.to(torch.int32).contiguous()
     if not rows:
-        bounds = no_bounds(width)
+        bounds = no_box(width).bounds()
         return Survey(narrow.clone(), narrow.new_empty(0), bounds if check else bounds.to(coords.device))
     survey = _sort(narrow)
     if not check:
@@ -237,7 +241,20 @@ def _reach(
     return reached
 
 
-def _standard_reach(coords: Tensor, _: Tensor, geometry: Geometry, transposed: bool, shape: Axes) -> NewSites:
+def reach(coords: Tensor, box: Box, geometry: Geometry, transposed: bool, shape: Axes) -> tuple[Tensor, Box]:
+    """The cells of the output grid that the sites in `box` reach, sorted, and a box around them."""
+    for part, limits, per_site in passes(geometry, transposed, shape):
+        box, (rows, width) = output_box(box, part, transposed, limits), coords.shape
+        if not (rows and box.cells):
+            return coords.new_empty((0, width)), no_box(width)
+        check_reach(rows, per_site, box)
+        coords = _reach(coords, part, transposed, limits, box, per_site)
+    return coords, box
+
+
+def _standard_reach(
+    coords: Tensor, _: Tensor, geometry: Geometry, transposed: bool, shape: Axes, after: Tensor | None
+) -> NewSites:
     reached = cells.reach(coords, geometry, transposed, shape or (None,) * len(geometry.size))
     return NewSites(reached, cells.bounds_of(reached, reached.new_zeros(())))
 
@@ -249,16 +266,15 @@ def _standard_reach(coords: Tensor, _: Tensor, geometry: Geometry, transposed: b
     standard=_standard_reach,
 )
 def reach_sites(
-    coords: Tensor, bounds: Tensor, geometry: Geometry, transposed: bool, spatial_shape: Axes
+    coords: Tensor,
+    bounds: Tensor,
+    geometry: Geometry,
+    transposed: bool,
+    spatial_shape: Axes,
+    after: Tensor | None,
 ) -> NewSites:
-    """The cells of the output grid that the sites reach, sorted."""
-    box = Box.of(bounds.tolist())
-    for part, limits, per_site in passes(geometry, transposed, spatial_shape):
-        box = output_box(box, part, transposed, limits)
-        if not (coords.shape[0] and box.cells):
-            return NewSites(coords.new_empty((0, coords.shape[1])), no_bounds(coords.shape[1]))
-        check_reach(coords.shape[0], per_site, box)
-        coords = _reach(coords, part, transposed, limits, box, per_site)
+    """`reach` for a traced program, in which it comes `after` that tensor."""
+    coords, box = reach(coords, box_of(bounds), geometry, transposed, spatial_shape)
     return NewSites(coords, box.bounds())
 
 

@@ -40,7 +40,10 @@ class Geometry(NamedTuple):
     @property
     def is_centred(self) -> bool:
         """Whether the offsets, read backwards, are their own opposites."""
-        return max(self.stride) == 1 and self.spans == tuple([2 * pad for pad in self.padding])
+        for size, stride, pad, step in zip(*self, strict=True):
+            if stride != 1 or (size - 1) * step != 2 * pad:
+                return False
+        return True
 
     def most_reached(self, transposed: bool) -> int:
         """The most output sites that one input site can reach."""

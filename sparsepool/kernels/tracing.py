@@ -11,6 +11,7 @@ from sparsepool.kernels.internals import (
     compiler_takes_counts,
     dispatch_modes,
     early_dispatch_modes,
+    fix_floats,
     in_dispatch_mode,
     in_forward_mode,
     in_jit_trace,
@@ -23,7 +24,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _COMPILES_WHOLE = torch.__version__ >= "2.11"
 _HAS_GUARDS = torch.__version__ >= "2.8"
-exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
+_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
+
+
+def exporting() -> bool:
+    """Torch 2.11's compiler answers yes for itself."""
+    return not is_dynamo_compiling() and _exporting()
 
 
 def transforming() -> bool:
@@ -51,7 +57,7 @@ def tracing() -> bool:
 
 
 def exporting_to_onnx() -> bool:
-    return not is_dynamo_compiling() and exporting() and torch.onnx.is_in_onnx_export()
+    return exporting() and torch.onnx.is_in_onnx_export()
 
 
 def constant(number: float) -> float:
@@ -60,6 +66,14 @@ def constant(number: float) -> float:
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
         return guard_scalar(number)
+    return number
+
+
+def constant_in(settings: dict[str, Any], name: str) -> Any:
+    """As `constant`, for a number not yet read. The program then checks it far more quickly."""
+    before = fix_floats(True)
+    number = None if settings[name] is None else constant(settings[name])
+    fix_floats(before)
     return number
 
 

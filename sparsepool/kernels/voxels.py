@@ -9,7 +9,7 @@ from sparsepool.kernels import cells
 from sparsepool.kernels.indexing import positions, refusing, stable_sort
 from sparsepool.kernels.interpolation import check_finite
 from sparsepool.kernels.operators import operator
-from sparsepool.kernels.sites import NewSites, fake_bounds, no_bounds
+from sparsepool.kernels.sites import NewSites, fake_bounds, no_box
 from sparsepool.kernels.tables import INT32, Box
 
 
@@ -31,7 +31,7 @@ def cells_of_points(points: Tensor, batch: Tensor | None, sizes: tuple[float, ..
     """The site of each point, checked with one host read."""
     rows, dims = points.shape
     if not rows:
-        return NewSites(points.new_empty((0, 1 + dims), dtype=torch.int32), no_bounds(1 + dims))
+        return NewSites(points.new_empty((0, 1 + dims), dtype=torch.int32), no_box(1 + dims).bounds())
     # Each column is contiguous, for its least and greatest. Apple's GPUs have no float64.
     columns = torch.empty(
         1 + dims, rows, dtype=torch.float64, device="cpu" if points.is_mps else points.device

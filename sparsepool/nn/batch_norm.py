@@ -1,6 +1,7 @@
 """Batch norm over active rows, alone or across ranks."""
 
 from abc import ABCMeta
+from operator import getitem
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from sparsepool.checks import check_dtype, check_integer, check_module, check_number
 from sparsepool.functional.batch_norm import apply_norm
 from sparsepool.kernels.batch_norm import Norm
+from sparsepool.kernels.tracing import constant_in
 from sparsepool.nn.module import SparseModule, is_plain, weight_and_bias
 from sparsepool.tensor import SparseTensor
 
@@ -153,7 +155,7 @@ def is_plain_norm(module: Any) -> bool:
     """Whether a container may apply `norm_of(module)` in place of calling it."""
     if not is_plain(module, _NORMS):
         return False
-    state = module._modules.get("state")
+    state = module.__dict__["_modules"].get("state")
     return state is None or is_plain(state, _FLAT_NORMS)
 
 
@@ -177,13 +179,17 @@ def group_name(group: Any) -> str:
 
 def norm_of(module: nn.Module) -> Norm:
     """What a norm of ours or of torch's would compute with now."""
-    state: Any = module._modules.get("state", module)
-    buffers, (weight, bias) = state._buffers, weight_and_bias(state)
-    mean, variance = buffers["running_mean"], buffers["running_var"]
-    if not (module.training and state.training):
-        return Norm(weight, bias, mean, variance, None, state.eps, 0.0, mean is None)
-    tracked = buffers["num_batches_tracked"] if state.track_running_stats and mean is not None else None
-    synchronised = isinstance(state, _SYNCHRONISED) or "process_group" in module.__dict__
+    outer = module.__dict__  # A module's attributes are slow to read.
+    state: Any = outer["_modules"].get("state", module)
+    own, (weight, bias) = state.__dict__, weight_and_bias(state)
+    buffers, read = own["_buffers"], constant_in if torch.compiler.is_dynamo_compiling() else getitem
+    mean, variance, eps = buffers["running_mean"], buffers["running_var"], read(own, "eps")
+    if not (outer["training"] and own["training"]):
+        return Norm(weight, bias, mean, variance, None, eps, 0.0, mean is None)
+    tracked = buffers["num_batches_tracked"] if own["track_running_stats"] and mean is not None else None
+    synchronised = isinstance(state, _SYNCHRONISED) or "process_group" in outer
     group = group_name(_group_of(module, state)) if synchronised else ""
-    momentum = -1.0 if state.momentum is None else state.momentum
-    return Norm(weight, bias, mean, variance, tracked, state.eps, momentum, True, group)
+    momentum = read(own, "momentum")
+    return Norm(
+        weight, bias, mean, variance, tracked, eps, -1.0 if momentum is None else momentum, True, group
+    )

@@ -13,7 +13,7 @@ class SparseModule(nn.Module):
 
 def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
     """Parameters are slow to read as attributes, though a wrapper may leave no other way."""
-    parameters = module._parameters
+    parameters = module.__dict__["_parameters"]
     if "weight" in parameters and "bias" in parameters:
         return parameters["weight"], parameters["bias"]
     return module.weight, module.bias

@@ -56,7 +56,7 @@ class Cache:
             value = build(*args)
         if gpu is None:
             self._entries[key] = value, None, None
-        elif torch.cuda.is_current_stream_capturing():
+        elif handle and torch.cuda.is_current_stream_capturing():  # The default stream cannot be.
             self._entries[key] = value, -1, capture_id(gpu)
         else:
             self._entries[key] = value, handle, current_stream(gpu)

@@ -1,9 +1,12 @@
 """Planning: the tables between two lists of sites, built before any kernel reads them and then shared."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from torch import Tensor
+
 from sparsepool.kernels.conv import Wanted
-from sparsepool.kernels.search import Reading, Search, build_table, pair_fields, reading_of
+from sparsepool.kernels.search import Found, Reading, Search, pair_fields, reading_of
 from sparsepool.kernels.tables import NO_GROUPS, NO_PAIRS, NO_TABLE, Geometry, Links, Pairs, Sorted
 from sparsepool.rules.cache import Cache, TraceCache
 from sparsepool.rules.sites import Sites
@@ -49,25 +52,25 @@ def _plan(
     else:
         source, target, repeats = inputs.sorted(), outputs.sorted(), submanifold and inputs.may_repeat
         symmetric, found_pairs = submanifold and not repeats, NO_PAIRS
+        build, after = inputs.table_builder(outputs), inputs.latest
         # One search gives a table and the pairs, which are listed from the coarse sites.
         if wanted.table:
             upward = transposed and not symmetric
             search = Search(target, source, geometry, upward, submanifold, repeats)
             with_pairs = wanted.pairs and not upward and (geometry, "pairs") not in cache
-            found = cache.get(
-                (geometry, upward, wanted.table), build_table, search, wanted.table, with_pairs, NO_GROUPS
-            )
+            key = geometry, upward, wanted.table
+            found = cache.get(key, build, search, wanted.table, with_pairs, NO_GROUPS, after)
             table, found_pairs = found.table, found.pairs if with_pairs else NO_PAIRS
         if wanted.pairs:
             search = Search(
                 *((source, target) if transposed else (target, source)), geometry, False, submanifold, repeats
             )
-            pairs = cache.get((geometry, "pairs"), _pairs, search, found_pairs)
+            pairs = cache.get((geometry, "pairs"), _pairs, build, search, found_pairs, after)
         if wanted.reverse and not symmetric:
             sums = inputs.repeated_rows() if repeats else NO_GROUPS
             search = Search(source, target, geometry, not transposed, submanifold, repeats)
             key = geometry, not transposed, wanted.reverse
-            reverse = cache.get(key, build_table, search, wanted.reverse, False, sums).table
+            reverse = cache.get(key, build, search, wanted.reverse, False, sums, after).table
     links = Links(source, target, table, reverse, pairs, sums, geometry, transposed, submanifold, repeats)
     if inputs.is_traced or not wanted.table:
         return Plan(links)
@@ -81,5 +84,5 @@ def _plan(
     )
 
 
-def _pairs(search: Search, found: Pairs) -> Pairs:
-    return build_table(search, "", True, NO_GROUPS).pairs if found.starts is None else found
+def _pairs(build: Callable[..., Found], search: Search, found: Pairs, after: Tensor | None) -> Pairs:
+    return build(search, "", True, NO_GROUPS, after).pairs if found.starts is None else found

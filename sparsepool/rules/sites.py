@@ -1,6 +1,6 @@
 """Active sites on their grid, and the other sites that are made from them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +11,15 @@ from sparsepool.kernels import sites as ops
 from sparsepool.kernels.active_pooling import group_rows
 from sparsepool.kernels.indexing import positions, unsorted
 from sparsepool.kernels.padding import count_of, padding
+from sparsepool.kernels.search import build_table
 from sparsepool.kernels.tables import Axes, Geometry, Groups, Sorted
 from sparsepool.kernels.tracing import tracing
 from sparsepool.rules.cache import Cache, TraceCache
 from sparsepool.rules.edits import Edits, TracedEdits
 from sparsepool.rules.geometry import MAX_DIMS, output_shape, per_axis
 
-# The sorted sites, and their bounds as kernels/sites.py describes them.
-Survey = tuple[Sorted, Tensor]
+# The sorted sites, and their bounds as kernels/sites.py describes them. Outside a trace, a Box will do.
+Survey = tuple[Sorted, Any]
 
 
 class Sites:
@@ -46,6 +47,9 @@ class Sites:
 
     def _start(self, survey: Survey | None, edits: Edits | TracedEdits | None) -> None:
         self._survey, self.is_traced = survey, tracing()
+        # In a trace, the last features computed here. What is built from the sites waits for them, or the
+        # compiler would build all tables first, while the GPU has no layer to run.
+        self.latest: Tensor | None = None
         self.cache: Cache | TraceCache
         if self.is_traced:
             self.cache, self._edits, self._edition = TraceCache(), edits or TracedEdits(), 0
@@ -115,7 +119,11 @@ class Sites:
     def _reach(self, geometry: Geometry, output_padding: Axes | None) -> tuple["Sites", Tensor]:
         shape = self.spatial_shape and output_shape(self.spatial_shape, geometry, output_padding)
         (coords, _), bounds = self.survey()
-        coords, bounds = ops.reach_sites(coords, bounds, geometry, output_padding is not None, shape or ())
+        way = geometry, output_padding is not None, shape or ()
+        if self.is_traced:
+            coords, bounds = ops.reach_sites(coords, bounds, *way, self.latest)
+        else:
+            coords, bounds = ops.reach(coords, ops.box_of(bounds), *way)
         return Sites(coords, shape, self.batch_size, survey=(Sorted(coords, None), bounds)), coords
 
     def distinct(self) -> tuple["Sites", Groups]:
@@ -135,6 +143,10 @@ class Sites:
         if made[0]._edits.count(made[0].coords):
             return self._made((key, "again"), build, *args)
         return made
+
+    def table_builder(self, others: "Sites") -> Callable[..., Any]:
+        """`build_table` for tables between these sites and `others`."""
+        return build_table if self.is_traced else build_table.run
 
     def repeated_rows(self) -> Groups:
         """The rows of each site that has several. Counting them is a host read."""

@@ -34,8 +34,9 @@ __device__ void for_each_gradient(const S& strip, const NormBackward& from, cons
 template <typename S>
 __global__ void __launch_bounds__(kThreadsForSums, 1)
     sum_gradients(const __grid_constant__ NormBackward from, Partials partials) {
-  await_predecessor();
   const S strip(from.channels);
+  prefetch(from.norm, strip.assigned_channel());
+  await_predecessor();
   Normalizer assigned{}, of_channel[kStripWidth];
   if (const int channel = strip.assigned_channel(); channel >= 0) {
     assigned = Normalizer::of(from.norm, Moments::of(from.norm, from.channels, channel), channel);

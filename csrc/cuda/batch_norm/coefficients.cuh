@@ -6,6 +6,15 @@
 
 namespace sparsepool {
 
+// On a small matrix, a kernel's time is a chain of waits. This takes the norm's vectors out of the chain.
+__device__ __forceinline__ void prefetch(const Norm& norm, int channel) {
+  for (const Floats& vector : {norm.weight, norm.bias, norm.running_mean, norm.running_var}) {
+    const char* value =
+        static_cast<char*>(vector.data) + channel * (vector.dtype == DType::float32 ? 4ll : 2ll);
+    if (vector && channel >= 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(value));
+  }
+}
+
 struct Moments {
   float count, mean, variance;
 

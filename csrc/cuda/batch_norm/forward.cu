@@ -86,8 +86,9 @@ HOST_DEVICE BatchMomentsArgs moments_args(const BatchNormArgs& args) {
 template <typename S>
 __global__ void __launch_bounds__(kMostThreads, 1)
     normalize(const __grid_constant__ BatchNormArgs args, Partials partials) {
-  await_predecessor();
   const S strip(args.channels);
+  prefetch(args.norm, strip.assigned_channel());
+  await_predecessor();
   strip.clear_padding(args.out, args.rows, args.count);
   Moments moments{};
   if (partials) moments = finish_moments(strip, moments_args(args), partials);

@@ -49,15 +49,17 @@ struct Sums {
     return values[run * 16 + i / 2 * 4 + row * 2 + i % 2];
   }
 
-  // Asks the cache for the residual, long before `store` needs it.
+  // Asks the cache for the residual, two steps before `store` needs it. A whole tile later it would be gone.
   template <typename T>
   __device__ static void prefetch_residual(const ConvArgs& args, const int (&rows)[2], int first_channel) {
     const int channel = first_channel + threadIdx.x % 4 * 32;
-    if (!args.epilogue.residual || channel >= min(first_channel + N, args.out_channels)) return;
+    const bool exists = channel < min(first_channel + N, args.out_channels);
     for (const int row : rows) {
       const T* from =
           static_cast<const T*>(args.epilogue.residual) + int64_t{row} * args.out_channels + channel;
-      if (row >= 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+      // A branch would cost the main loop its uniform registers.
+      asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(from),
+                   "r"(int{exists && row >= 0}));
     }
   }
 

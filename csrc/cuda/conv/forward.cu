@@ -1,4 +1,4 @@
-// Brings the weight into the form that the convolution kernels read, and picks one of them.
+// Brings the features and the weight into the form that the convolution kernels read, and picks one of them.
 #include "cuda/conv/forward.cuh"
 
 namespace sparsepool {
@@ -41,6 +41,31 @@ __global__ void pack_weight(const __grid_constant__ ConvArgs args, typename M::T
   }
 }
 
+constexpr int kRowMultiple = 8;
+
+template <typename T>
+__global__ void pad_rows(const T* rows, int pitch, int64_t packs, T* padded) {
+  await_predecessor();
+  const int64_t pack = thread_index();
+  if (pack >= packs) return;
+  const int per_row = ceil_div(pitch, kRowMultiple), first = pack % per_row * kRowMultiple;
+  Pack<T, kRowMultiple>::load(rows + pack / per_row * pitch + first, false, pitch - first)
+      .store(padded + pack * kRowMultiple);
+}
+
+void pad(ConvArgs& args, const Launch& launch) {
+  const int pitch = round_up(args.pitch, kRowMultiple);
+  const int64_t packs = args.rows * pitch / kRowMultiple;
+  with_type(args.dtype, [&](auto value) {
+    using T = decltype(value);
+    T* padded = launch.scratch<T>(args.rows * pitch);
+    Grid grid = grid_for(packs);
+    grid.early = true;
+    start(pad_rows<T>, grid, launch, static_cast<const T*>(args.features), args.pitch, packs, padded);
+    args.features = padded, args.pitch = pitch;
+  });
+}
+
 bool is_packed(const ConvArgs& args) {
   const WeightStrides& strides = args.strides;
   return strides.in == 1 && strides.offset == args.pitch && args.pitch == args.in_channels &&
@@ -52,7 +77,8 @@ bool is_packed(const ConvArgs& args) {
 
 void conv(const ConvArgs& given, const Launch& launch) {
   ConvArgs args = given;
-  const Target target = Target::of(args.dtype, args.instructions, launch);
+  if (args.pitch % kRowMultiple || !aligned_to_16(args.features)) pad(args, launch);
+  const Target target = Target::of(args, launch);
   const bool as_tf32 = args.dtype == DType::float32 && target.unit != Unit::fma;
   if (as_tf32 || !is_packed(args)) {
     const dim3 squares(ceil_div(args.pitch, kSide), args.table.offsets, ceil_div(args.out_channels, kSide));
@@ -60,7 +86,7 @@ void conv(const ConvArgs& given, const Launch& launch) {
       using M = decltype(math);
       auto* packed = launch.scratch<typename M::T>(int64_t{args.out_channels} * args.table.offsets *
                                                    M::kWeightParts * args.pitch);
-      start(pack_weight<M>, {squares, dim3(kSide, kPackRows), 0, true}, launch, given, packed);
+      start(pack_weight<M>, {squares, dim3(kSide, kPackRows), 0, true}, launch, args, packed);
       args.weight = {packed, args.dtype};
     });
   }

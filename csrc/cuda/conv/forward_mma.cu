@@ -20,8 +20,7 @@ struct LaneOffsets {
     LaneOffsets offsets{at(lane / 16 * 8 + lane % 8, lane / 8 % 2), at(lane % 16, lane / 16)};
     if (M::kUnit == Unit::fma) offsets = {at(lane / 8 * 2, 0), at(lane % 8, 0)};
     offsets.features += (L::kWeightRows + first_row) * L::kRowBytes;
-    // The shuffles change nothing. Without them, the compiler works these out again in every stage.
-    return {__shfl_sync(kAllLanes, offsets.weights, lane), __shfl_sync(kAllLanes, offsets.features, lane)};
+    return {kept(offsets.weights), kept(offsets.features)};
   }
 };
 
@@ -106,18 +105,19 @@ __device__ void consume(const ConvArgs& args, const TileScheduler& scheduler, co
       for (int i = 0; i < 2; ++i)
         rows[i] = __shfl_sync(kAllLanes, output, piece * kPieceSlots + 8 * i + lane_index() / 4);
     };
-    if (args.epilogue.residual) {
-      for (int piece = 0; piece < 2; ++piece) {
-        int rows[2];
-        rows_of(piece, rows);
-        Sums<L::N>::template prefetch_residual<T>(args, rows, first_channel);
-      }
-    }
     Sums<L::N> sums[2] = {};
-    for (;; ring.pass_emptied()) {
+    for (uint32_t cue = args.epilogue.residual ? StageHeader::kEndsSoon : 0;; ring.pass_emptied()) {
       ring.await_full();
       const int2 header = reinterpret_cast<const int2&>(control.headers[ring.index()]);
       if (header.x != tile) break;
+      if (header.y & cue) {
+        for (int piece = 0; piece < 2; ++piece) {
+          int rows[2];
+          rows_of(piece, rows);
+          Sums<L::N>::template prefetch_residual<T>(args, rows, first_channel);
+        }
+        cue = 0;
+      }
       const uint32_t pieces = header.y >> (warp % 2 * 16 + warp / 2) & 0x101;
       if (pieces == 0x101) {
         multiply<M, L, 0, 1>(ring.stage(), slab_bytes, own, sums);
@@ -159,7 +159,8 @@ __global__ void __launch_bounds__(kWarpgroup + kResidency<M, N>.groups * kGroupT
                     {/*stores=*/true, /*loads=*/true});
     await_predecessor();
     if (warpgroup_index() == 0) {
-      produce<L, true>(args, scheduler, plan, ring, control, args.pitch * sizeof(typename M::T));
+      produce<L, kResidency<M, N>.groups, true>(args, scheduler, plan, ring, control,
+                                                args.pitch * sizeof(typename M::T));
     } else {
       consume<M, L>(args, scheduler, plan, ring, control);
     }

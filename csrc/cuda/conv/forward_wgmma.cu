@@ -1,7 +1,9 @@
 // Convolution on Hopper: the consumers of producer.cuh, on wgmma. A warpgroup owns one group of 64 slots.
+#include "cuda/conv/cluster.cuh"
 #include "cuda/conv/forward.cuh"
 #include "cuda/conv/mma.cuh"
 #include "cuda/conv/producer.cuh"
+#include "cuda/conv/weight_map.cuh"
 #include "cuda/conv/wgmma.cuh"
 
 namespace sparsepool {
@@ -65,22 +67,50 @@ __device__ __forceinline__ void multiply_tf32(uint32_t stage, int first_row, Sum
   }
 }
 
+// The output rows of a warp's 16 slots, one for each of its first lanes. They wait in shared memory, since
+// the sums leave them no register.
+template <typename L>
+struct OutputRows {
+  int32_t* of_slots;
+
+  __device__ static uint32_t place() { return (warp_index() - kWarpgroup / 32) * kPieceSlots + lane_index(); }
+
+  __device__ void fetch(const Table& table, uint32_t first_slot) const {
+    const uint32_t slot = first_slot + place();
+    const bool is_listed = table.rows && slot < uint32_t(table.slots);
+    if (lane_index() < kPieceSlots && is_listed)
+      copy_word(shared_address(of_slots + place()), table.rows + slot);
+    if (lane_index() < kPieceSlots && !is_listed) of_slots[place()] = own_row(table, slot);
+    commit_copies();
+  }
+
+  __device__ void read(int (&rows)[2]) const {
+    await_copies<0>();
+    const int own = lane_index() < kPieceSlots ? of_slots[place()] : 0;
+    for (int i = 0; i < 2; ++i) rows[i] = __shfl_sync(kAllLanes, own, L::slot_of(lane_index() / 4 + 8 * i));
+  }
+};
+
 template <typename M, typename L>
 __device__ void consume(const ConvArgs& args, const TileScheduler& scheduler, const ForwardPlan& plan,
-                        Ring ring, Affine<L::N>& affine, int group) {
+                        Ring ring, Control<L::N>& control, int group) {
   using T = typename M::T;
-  const int row = warp_index() % 4 * 16 + lane_index() / 4, first_channel = scheduler.column() * L::N;
+  const int first_channel = scheduler.column() * L::N;
+  const OutputRows<L> outputs{control.outputs};
   OffsetIterator offsets(args.table, scheduler);
-  prepare_epilogue(args, scheduler, affine);
+  prepare_epilogue(args, scheduler, control.affine);
 
   TileOffset step = offsets.next();
   for (int tile = scheduler.first_tile(); tile >= 0; tile = scheduler.tile_after(tile)) {
-    const uint32_t slot = scheduler.first_slot(tile) + group * kTileSlots;
-    const int rows[2] = {output_row(args.table, slot + L::slot_of(row)),
-                         output_row(args.table, slot + L::slot_of(row + 8))};
+    outputs.fetch(args.table, scheduler.first_slot(tile));
+    int rows[2];
     Sums<L::N> sums{};
-    sums.template prefetch_residual<T>(args, rows, first_channel);
-    for (; step.tile == tile; step = offsets.next()) {
+    for (bool lacks_residual = args.epilogue.residual; step.tile == tile; step = offsets.next()) {
+      if (lacks_residual && offsets.ends_soon()) {
+        outputs.read(rows);
+        sums.template prefetch_residual<T>(args, rows, first_channel);
+        lacks_residual = false;
+      }
 #pragma unroll 1
       for (int done = 0; done < args.pitch; done += L::kKBytes / int{sizeof(T)}) {
         ring.await_full();
@@ -95,8 +125,12 @@ __device__ void consume(const ConvArgs& args, const TileScheduler& scheduler, co
         ring.pass_emptied();
       }
     }
-    sums.template store<T>(args, rows, first_channel, affine);
+    const bool is_ours = !scheduler.is_split() || join_splits(sums, scheduler, ring.memory());
+    outputs.read(rows);
+    if (!is_ours) rows[0] = rows[1] = -1;
+    sums.template store<T>(args, rows, first_channel, control.affine);
   }
+  if (scheduler.is_split()) leave_cluster();
 }
 
 template <typename M, int N>
@@ -105,7 +139,7 @@ constexpr Residency kResidency = residency(Engine::of<M>(true), N);
 template <typename M, int N, int kKBytes>
 __global__ void __launch_bounds__((1 + kResidency<M, N>.groups) * kWarpgroup, kResidency<M, N>.blocks)
     convolve(const __grid_constant__ ConvArgs args, const __grid_constant__ TileScheduler scheduler,
-             const __grid_constant__ ForwardPlan plan) {
+             const __grid_constant__ ForwardPlan plan, const __grid_constant__ WeightMap weights) {
   using L = StageLayout<M, N, kKBytes>;
   extern __shared__ __align__(1024) char stages[];
   auto& control = *reinterpret_cast<Control<N>*>(stages + plan.stages * plan.stage_bytes);
@@ -114,9 +148,10 @@ __global__ void __launch_bounds__((1 + kResidency<M, N>.groups) * kWarpgroup, kR
   await_predecessor();
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
-    produce<L, false>(args, scheduler, plan, ring, control, args.pitch * sizeof(typename M::T));
+    produce<L, kResidency<M, N>.groups, false>(args, scheduler, plan, ring, control,
+                                               args.pitch * sizeof(typename M::T), weights);
   } else {
-    consume<M, L>(args, scheduler, plan, ring, control.affine, warpgroup - 1);
+    consume<M, L>(args, scheduler, plan, ring, control, warpgroup - 1);
   }
 }
 
@@ -129,8 +164,10 @@ void conv_with_wgmma(const ConvArgs& args, const Target& target, const Launch& l
       with_constant<64, 128, 192>(plan.k_bytes, [&](auto k_bytes) {
         using M = decltype(math);
         constexpr int N = decltype(n)::value, kKBytes = decltype(k_bytes)::value;
-        if constexpr (M::kUnit != Unit::fma && has_tile(Engine::of<M>(true), N, kKBytes))
-          start_forward(convolve<M, N, kKBytes>, kWarpgroup, args, plan, launch);
+        if constexpr (M::kUnit != Unit::fma && has_tile(Engine::of<M>(true), N, kKBytes)) {
+          const auto weights = WeightMap::of<StageLayout<M, N, kKBytes>>(args, target);
+          start_forward(convolve<M, N, kKBytes>, kWarpgroup, args, plan, launch, weights);
+        }
       });
     });
   });

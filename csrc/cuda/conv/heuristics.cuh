@@ -38,7 +38,10 @@ struct Target : Engine {
   int multiprocessors;
   int shared_memory;
 
-  static Target of(DType dtype, const Instructions& allowed, const Launch& launch) {
+  template <typename Args>
+  static Target of(const Args& args, const Launch& launch) {
+    const DType dtype = args.dtype;
+    const Instructions& allowed = args.instructions;
     const Gpu gpu = gpu_of(launch);
     const int capability = allowed.capability ? allowed.capability : gpu.capability;
     // Three products pay where TF32 has over three times the rate of float32. On RTX cards it has the same.
@@ -46,7 +49,7 @@ struct Target : Engine {
     Unit unit = Unit::tensor_cores;
     if (gpu.architecture < 80) {
       if (dtype != DType::float16) unit = Unit::fma;
-    } else if (dtype == DType::float32 && (!allowed.tf32 || capability < 80)) {
+    } else if (dtype == DType::float32 && (!args.tf32 || capability < 80)) {
       unit = split_pays ? Unit::split_tf32 : Unit::fma;
     }
     const bool wgmma = allowed.wgmma && capability == 90 && on_hopper(launch);
@@ -70,10 +73,11 @@ inline bool forward_takes_wgmma(const ConvArgs& args, const Target& target) {
 }
 
 constexpr int kMaxGroups = 4;  // of kTileSlots rows in a tile
+constexpr int kMaxSplits = 4;
 constexpr int kMaxRingStages = 16;
 
 // What a block keeps in shared memory beside its stages.
-constexpr int control_bytes(int n) { return 4480 + 8 * n; }
+constexpr int control_bytes(int n) { return 5504 + 8 * n; }
 
 // Whether there is a kernel for tiles of `n` output channels, and stages of `k_bytes` of each row. Without
 // the tensor cores, and with three products for one, 128 channels leave too few registers and a longer stage
@@ -99,6 +103,7 @@ struct ForwardPlan {
   int n;        // output channels in a tile
   int groups;   // of kTileSlots rows in a tile
   int k_bytes;  // of each input row in a stage: 64, 128 or 192
+  int splits;   // blocks that share a tile's offsets
   int stages;
   int stage_bytes;
   int most_blocks;  // A block takes many tiles, and is persistent, if there are more than these.
@@ -107,13 +112,18 @@ struct ForwardPlan {
 // The time of one step of a tile, in no particular unit. It is a fit to Hopper's times for a U-Net's layers,
 // from a thousand rows to a million: wgmma waits for rows from the cache, and mma.sync for its products.
 constexpr float cost_of_step(const Engine& engine, int n, int groups) {
-  return engine.wgmma ? groups * (16 + 0.4f * n) + 0.6f * n + 40 : groups * (8 + n) + 0.5f * n;
+  return engine.wgmma ? groups * (16 + 0.4f * n) + 0.3f * n + 40 : groups * (8 + n) + 0.5f * n;
 }
 
-// A large tile shares its weights among more rows, but may leave multiprocessors idle.
+// A large tile shares its weights among more rows, but may leave multiprocessors idle unless it is split.
 inline ForwardPlan plan_forward(const ConvArgs& args, const Target& target) {
   ForwardPlan plan{};
   float least = INFINITY, rounds = 0;
+  // Clusters leave some multiprocessors over, and adding their sums takes as long as six stages of 128 bytes.
+  const int offsets = args.table.offsets, row_bytes = args.pitch * target.element_bytes;
+  const int most_splits = target.wgmma ? std::min(kMaxSplits, offsets / 4) : 1;
+  const int in_clusters = target.multiprocessors * 23 / 25;
+  const float joining = 6.f / offsets / ceil_div(row_bytes, 128);
   for (const int n : {128, 96, 64, 32}) {
     if (!has_tile(target, n, 64)) continue;
     // On mma.sync, two groups are a warp for each of a multiprocessor's four schedulers. With the producer's,
@@ -121,8 +131,14 @@ inline ForwardPlan plan_forward(const ConvArgs& args, const Target& target) {
     for (int groups = residency(target, n).groups; groups > 0; groups -= target.wgmma ? 1 : 2) {
       const int64_t tiles = ceil_div(args.table.slots, groups * kTileSlots) * ceil_div(args.out_channels, n);
       const float in_turn = std::max(float(tiles) / target.multiprocessors, 1.f);
-      const float cost = (in_turn + 0.3f * std::min(in_turn - 1, 1.f)) * cost_of_step(target, n, groups);
-      if (cost < least) least = cost, rounds = in_turn, plan.n = n, plan.groups = groups;
+      const auto consider = [&](int splits, float length) {
+        const float cost = length * cost_of_step(target, n, groups);
+        if (cost < least)
+          least = cost, rounds = in_turn, plan.n = n, plan.groups = groups, plan.splits = splits;
+      };
+      consider(1, in_turn + 0.3f * std::min(in_turn - 1, 1.f));
+      for (int splits = 2; splits <= most_splits && n > 32 && tiles * splits <= in_clusters; ++splits)
+        consider(splits, float(ceil_div(offsets, splits)) / offsets + joining);
     }
   }
 
@@ -131,13 +147,12 @@ inline ForwardPlan plan_forward(const ConvArgs& args, const Target& target) {
   // A persistent block gathers during the tile before. But if tiles are long and few, the GPU balances them
   // better.
   const bool persistent = args.table.offsets <= 8 || plan.n <= 64 || rounds > 3.4f;
-  plan.most_blocks = persistent ? blocks * target.multiprocessors : INT_MAX;
+  plan.most_blocks = persistent && plan.splits == 1 ? blocks * target.multiprocessors : INT_MAX;
 
   // Longer stages mean fewer barriers, and whole cache lines. They must add no padding, and leave mma.sync
   // three stages.
   const int room = target.shared_memory / blocks - kReservedPerBlock - control_bytes(plan.n);
   const int rows = (target.unit == Unit::split_tf32 ? 2 : 1) * plan.n + plan.groups * kTileSlots;
-  const int row_bytes = args.pitch * target.element_bytes;
   const auto fits = [&](int k_bytes) {
     return has_tile(target, plan.n, k_bytes) && (target.wgmma || 3 * rows * k_bytes <= room);
   };
@@ -153,6 +168,11 @@ inline ForwardPlan plan_forward(const ConvArgs& args, const Target& target) {
 static_assert(2 * (128 + kMaxGroups * kTileSlots) * 64 <=
               shared_memory_of(75) - kReservedPerBlock - control_bytes(128));
 static_assert(3 * (32 + 2 * kTileSlots) * 128 > shared_memory_of(75) - kReservedPerBlock - control_bytes(32));
+
+// A small layer would gain less from a WeightMap than making one costs the host.
+inline bool takes_weight_map(const ConvArgs& args, const Target& target) {
+  return args.table.slots >= kTileSlots * target.multiprocessors;
+}
 
 // ---- Weight gradient
 

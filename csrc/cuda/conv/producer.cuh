@@ -32,6 +32,8 @@ struct StageLayout {
 
 // What a stage holds. Consumers that read it need no schedule of their own, and skip single pieces.
 struct alignas(8) StageHeader {
+  static constexpr uint32_t kEndsSoon = 1 << kMaxGroups;  // in `groups`: the tile has a step or two left
+
   int32_t tile;       // negative after the last
   uint8_t groups[4];  // for each piece, a bit for each group in which it has any neighbour
 };
@@ -41,26 +43,98 @@ template <int N>
 struct Control {
   Affine<N> affine;
   int32_t neighbors[kStepsAhead][kMaxGroups][kTileSlots];
+  int32_t outputs[kMaxGroups * kTileSlots];  // for wgmma: the row of each of the tile's slots
   Ring::Barriers barriers;
   StageHeader headers[kMaxRingStages];
 };
 
-// With kHeaders, the rows of a piece without neighbours stay unwritten. Else they are zeros, if its group has
-// any.
-template <typename L, bool kHeaders>
-__device__ void produce(const ConvArgs& args, const TileScheduler& scheduler, const ForwardPlan& plan,
-                        Ring ring, Control<L::N>& control, int pitch_bytes) {
-  static_assert(sizeof control == control_bytes(L::N));
+struct NoMap {};  // in the place of a WeightMap
+
+// What a producer thread copies into a stage: 16 bytes of some input rows, and of some of the weights' rows.
+// The count of a producer's instructions can set the pace, so no branch lies between the copies.
+template <typename L, int kGroups>
+class Gather {
+ public:
   struct alignas(4 * L::kPasses) Rows {
     int of[L::kPasses];
   };
-  constexpr int kWeightRowsAtOnce = kWarpgroup / L::kChunks, kFeatureCopies = kMaxGroups * L::kPasses;
+
+  __device__ Gather(const ConvArgs& args, const TileScheduler& scheduler, int pitch_bytes)
+      : args_(args),
+        pitch_bytes_(pitch_bytes),
+        first_channel_(scheduler.column() * L::N + channel_of_column(weight_row())),
+        weights_place_(kept(swizzled<L::kRowBytes>(weight_row(), chunk()))),
+        features_place_(
+            kept(swizzled<L::kRowBytes>(warp_index() * kPieceSlots + lane_index() / L::kChunks, chunk()))) {}
+
+  // Of the thread's slots in each group.
+  __device__ static int first_slot() { return weight_row() * L::kPasses; }
+
+  // Fills the ring's next stage from `done` bytes into the rows. Other groups than `groups` stay unwritten.
+  template <typename Map>
+  __device__ void fill(const Ring& ring, uint32_t slab_bytes, const Rows (&rows)[kGroups], int offset,
+                       int done, uint32_t groups, const Map& map) const {
+    const int byte = done + 16 * chunk();
+    const bool is_inside = L::kSlabs > 1 || byte < pitch_bytes_;
+    const char* features = static_cast<const char*>(args_.features) + byte;
+    ring.await_empty();
+
+    CopyBatch<L::kSlabs*(kFeatureCopies + kWeightCopies)> batch;
+    const auto copy = [&](int i, uint32_t place, int row, const char* source, bool exists, bool wanted) {
+#pragma unroll
+      for (int slab = 0; slab < L::kSlabs; ++slab) {
+        batch.set(i * L::kSlabs + slab, ring.stage() + slab * slab_bytes + place + row * L::kRowBytes,
+                  source + slab * L::kRowBytes, exists && is_inside, wanted);
+      }
+    };
+#pragma unroll
+    for (int i = 0; i < kFeatureCopies; ++i) {
+      // The swizzle repeats every eight rows.
+      const int group = i / L::kPasses, pass = i % L::kPasses, down = pass * L::kRowsAtOnce;
+      const int input = rows[group].of[pass];
+      copy(i, features_place_ ^ swizzled<L::kRowBytes>(down % 8, 0),
+           L::kWeightRows + group * kTileSlots + down / 8 * 8, row_address(features, input, pitch_bytes_),
+           input >= 0, groups >> group & 1);
+    }
+    if constexpr (!std::is_same_v<Map, NoMap>) {
+      if (map.exists) {
+        const int start = offset * L::kParts * pitch_bytes_ + done;
+        if (threadIdx.x == 0) map.template copy<L>(ring, slab_bytes, first_channel_, start, pitch_bytes_);
+        return;
+      }
+    }
+    const char* weights = static_cast<const char*>(args_.weight.data) + byte;
+#pragma unroll
+    for (int i = 0; i < kWeightCopies; ++i) {
+      const int down = i * kWeightRowsAtOnce, channel = first_channel_ + channel_of_column(down % L::N);
+      const int row = (channel * args_.table.offsets + offset) * L::kParts + down / L::N;
+      copy(kFeatureCopies + i, weights_place_, down, row_address(weights, row, pitch_bytes_),
+           channel < args_.out_channels, true);
+    }
+    batch.finish();
+  }
+
+ private:
+  static constexpr int kWeightRowsAtOnce = kWarpgroup / L::kChunks, kFeatureCopies = kGroups * L::kPasses,
+                       kWeightCopies = L::kWeightRows / kWeightRowsAtOnce;
+
+  __device__ static int chunk() { return threadIdx.x % L::kChunks; }
+  __device__ static int weight_row() { return threadIdx.x / L::kChunks; }
+
+  const ConvArgs& args_;
+  int pitch_bytes_, first_channel_;
+  uint32_t weights_place_, features_place_;  // of the thread's first copies in a slab
+};
+
+// For tiles of up to kGroups. With kHeaders, the rows of a piece without neighbours stay unwritten. Else they
+// are zeros, if its group has any.
+template <typename L, int kGroups, bool kHeaders, typename Map = NoMap>
+__device__ void produce(const ConvArgs& args, const TileScheduler& scheduler, const ForwardPlan& plan,
+                        Ring ring, Control<L::N>& control, int pitch_bytes, const Map& map = {}) {
+  static_assert(sizeof control == control_bytes(L::N));
+  using Rows = typename Gather<L, kGroups>::Rows;
   const Table& table = args.table;
-  const int chunk = threadIdx.x % L::kChunks, weight_row = threadIdx.x / L::kChunks;
-  const int row = warp_index() * kPieceSlots + lane_index() / L::kChunks, slot = weight_row * L::kPasses;
-  const int first_channel = scheduler.column() * L::N + channel_of_column(weight_row);
-  const char* weights = static_cast<const char*>(args.weight.data) +
-                        int64_t{first_channel} * table.offsets * L::kParts * pitch_bytes;
+  const Gather<L, kGroups> gather(args, scheduler, pitch_bytes);
 
   OffsetIterator offsets(table, scheduler);
   // The neighbours pass through shared memory, where several steps' can be under way. A warp copies its own.
@@ -85,28 +159,28 @@ __device__ void produce(const ConvArgs& args, const TileScheduler& scheduler, co
 #pragma unroll
   for (int i = 0; i < kStepsAhead; ++i) steps[i] = look_ahead(i);
 
-  for (int place = 0; steps[0].tile >= 0; place = (place + 1) % kStepsAhead) {
+  for (uint32_t place = 0; steps[0].tile >= 0; place = (place + 1) % kStepsAhead) {
     const TileOffset step = steps[0];
     await_copies<kStepsAhead - 1>();
     __syncwarp();
-    Rows rows[kMaxGroups];
+    Rows rows[kGroups];
 #pragma unroll
-    for (int group = 0; group < kMaxGroups; ++group) {
-      rows[group] = *reinterpret_cast<const Rows*>(&control.neighbors[place][group][slot]);
+    for (int group = 0; group < kGroups; ++group) {
+      rows[group] = *reinterpret_cast<const Rows*>(&control.neighbors[place][group][gather.first_slot()]);
     }
     if (!table.neighbors) {
 #pragma unroll
-      for (int i = 0; i < kMaxGroups * L::kPasses; ++i) {
+      for (int i = 0; i < kGroups * L::kPasses; ++i) {
         const int group = i / L::kPasses, pass = i % L::kPasses;
         rows[group].of[pass] =
-            own_row(table, scheduler.first_slot(step.tile) + group * kTileSlots + slot + pass);
+            own_row(table, scheduler.first_slot(step.tile) + group * kTileSlots + gather.first_slot() + pass);
       }
     }
     uint32_t groups = step.groups;
     if constexpr (kHeaders) {
       uint32_t present = 0;
 #pragma unroll
-      for (int group = 0; group < kMaxGroups; ++group) {
+      for (int group = 0; group < kGroups; ++group) {
         int all = -1;
         for (const int input : rows[group].of) all &= input;
         present |= (all >= 0) << group;
@@ -115,41 +189,9 @@ __device__ void produce(const ConvArgs& args, const TileScheduler& scheduler, co
     }
 #pragma unroll 1
     for (int done = 0; done < pitch_bytes; done += L::kKBytes) {
-      const int byte = done + 16 * chunk;
-      CopyBatch<L::kSlabs*(kFeatureCopies + L::kWeightRows / kWeightRowsAtOnce)> batch;
-      const auto copy = [&](int i, uint32_t to, const char* from, bool exists, bool wanted) {
-#pragma unroll
-        for (int slab = 0; slab < L::kSlabs; ++slab) {
-          batch.set(i * L::kSlabs + slab, ring.stage() + to + slab * (plan.stage_bytes / L::kSlabs),
-                    from + slab * L::kRowBytes, exists && (L::kSlabs > 1 || byte < pitch_bytes), wanted);
-        }
-      };
-      ring.await_empty();
-#pragma unroll
-      for (int group = 0; group < kMaxGroups; ++group) {
-        if (kCopiesAreAsynchronous && !(groups >> group & 1)) continue;
-#pragma unroll
-        for (int pass = 0; pass < L::kPasses; ++pass) {
-          // The swizzle repeats every eight rows.
-          const int input = rows[group].of[pass], down = pass * L::kRowsAtOnce;
-          copy(group * L::kPasses + pass,
-               swizzled<L::kRowBytes>(row + down % 8, chunk) +
-                   (L::kWeightRows + group * kTileSlots + down / 8 * 8) * L::kRowBytes,
-               row_address(static_cast<const char*>(args.features) + byte, input, pitch_bytes), input >= 0,
-               groups >> group & 1);
-        }
-      }
-#pragma unroll
-      for (int down = 0; down < L::kWeightRows; down += kWeightRowsAtOnce) {
-        const int ahead = channel_of_column(down % L::N), part = down / L::N;
-        copy(kFeatureCopies + down / kWeightRowsAtOnce,
-             swizzled<L::kRowBytes>(weight_row, chunk) + down * L::kRowBytes,
-             row_address(weights + byte, (ahead * table.offsets + step.offset) * L::kParts + part,
-                         pitch_bytes),
-             first_channel + ahead < args.out_channels, true);
-      }
-      batch.finish();
-      if constexpr (kHeaders) announce(step.tile, groups);
+      gather.fill(ring, plan.stage_bytes / L::kSlabs, rows, step.offset, done, groups, map);
+      if constexpr (kHeaders)
+        announce(step.tile, groups | (steps[2].tile != step.tile) * StageHeader::kEndsSoon);
       ring.pass_filled();
     }
 #pragma unroll
@@ -169,17 +211,18 @@ __device__ void produce(const ConvArgs& args, const TileScheduler& scheduler, co
 template <int N>
 __device__ void prepare_epilogue(const ConvArgs& args, const TileScheduler& scheduler, Affine<N>& affine) {
   affine.fill(args, scheduler.column() * N, threadIdx.x - kWarpgroup, blockDim.x - kWarpgroup);
-  asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x - kWarpgroup) : "memory");
+  sync_consumers();
 }
 
 // Launches a kernel of a producer, and of `group_threads` consumers for each group.
-template <typename Kernel>
+template <typename Kernel, typename... More>
 void start_forward(Kernel kernel, int group_threads, const ConvArgs& args, const ForwardPlan& plan,
-                   const Launch& launch) {
-  const TileScheduler scheduler = TileScheduler::of(args, plan.groups, plan.n, plan.most_blocks);
-  const Grid grid{dim3(scheduler.blocks()), dim3(kWarpgroup + plan.groups * group_threads),
-                  plan.stages * plan.stage_bytes + control_bytes(plan.n), true};
-  start(kernel, grid, launch, args, scheduler, plan);
+                   const Launch& launch, const More&... more) {
+  const TileScheduler scheduler = TileScheduler::of(args, plan);
+  Grid grid{dim3(scheduler.blocks(), plan.splits), dim3(kWarpgroup + plan.groups * group_threads),
+            plan.stages * plan.stage_bytes + control_bytes(plan.n), true};
+  grid.clustered = plan.splits > 1;
+  start(kernel, grid, launch, args, scheduler, plan, more...);
 }
 
 }  // namespace sparsepool

@@ -98,10 +98,16 @@ class Ring {
     __syncthreads();
   }
 
+  __device__ uint32_t memory() const { return memory_; }
   __device__ int index() const { return stage_; }
   __device__ uint32_t stage() const { return memory_ + stage_ * stage_bytes_; }
 
   __device__ void await_empty() const { empty().await(lap_ ^ 1); }
+  // On Hopper: the copy engine brings so many of the stage's bytes. Returns the barrier for it to tell.
+  __device__ uint32_t expect_bytes(uint32_t bytes) const {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(full().address), "r"(bytes) : "memory");
+    return full().address;
+  }
   __device__ void pass_stored() const { arrive_as_warp(full()); }
   __device__ void pass_filled() { full().arrive_after_copies(), advance(); }
 
@@ -123,6 +129,10 @@ class Ring {
   // One lane could arrive for its warp, but racecheck would take the other lanes' loads for races.
   bool lanes_arrive_;
 };
+
+__device__ __forceinline__ void sync_consumers() {
+  asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x - kWarpgroup) : "memory");
+}
 
 // The shuffle shows the compiler that a warp stays together, which wgmma needs.
 __device__ __forceinline__ int warpgroup_index() {

@@ -1,9 +1,8 @@
 // Which tiles a block computes, and which offsets each of them needs.
 #pragma once
 
+#include "cuda/conv/heuristics.cuh"
 #include "cuda/copy.cuh"
-#include "cuda/launch.cuh"
-#include "interface/conv.h"
 
 namespace sparsepool {
 
@@ -13,13 +12,20 @@ struct TileScheduler {
   int tiles;
   int columns;
   int blocks_per_column;
+  uint32_t turns;  // a bit at each multiple of the count of splits
 
-  static TileScheduler of(const ConvArgs& args, int groups, int column_width, int most_blocks) {
-    const int tiles = ceil_div(args.table.slots, groups * kTileSlots),
-              columns = ceil_div(args.out_channels, column_width);
-    return {groups, tiles, columns, std::clamp(most_blocks / columns, 1, tiles)};
+  static TileScheduler of(const ConvArgs& args, const ForwardPlan& plan) {
+    const int tiles = ceil_div(args.table.slots, plan.groups * kTileSlots),
+              columns = ceil_div(args.out_channels, plan.n);
+    uint32_t turns = 0;
+    for (int bit = 0; bit < 32; bit += plan.splits) turns |= 1u << bit;
+    return {plan.groups, tiles, columns, std::clamp(plan.most_blocks / columns, 1, tiles), turns};
   }
   int blocks() const { return blocks_per_column * columns; }
+
+  // The blocks along y take turns at a tile's offsets; see cluster.cuh.
+  __device__ bool is_split() const { return gridDim.y > 1; }
+  __device__ bool takes(int turn) const { return turns << blockIdx.y >> turn & 1; }
 
   __device__ int column() const { return blockIdx.x % columns; }
   // Backwards, since the last tiles use the most offsets and should not be left to the end.
@@ -55,11 +61,16 @@ class OffsetIterator {
       if ((next_offset_ += 32) >= table_.offsets) next_offset_ = 0, next_tile_ = scheduler_.tile_after(tile_);
       fetch();
       left_ = or_over_warp(mask_);
+      if (scheduler_.is_split())
+        left_ &= __ballot_sync(kAllLanes, scheduler_.takes(count_before_lane(left_)));
     }
     const int bit = __ffs(left_) - 1;
     left_ &= left_ - 1;
     return {tile_, first_offset_ + bit, __ballot_sync(kAllLanes, mask_ >> bit & 1)};
   }
+
+  // Whether the last step that it gave is one of its tile's last two.
+  __device__ bool ends_soon() const { return __popc(left_) < 2; }
 
  private:
   __device__ void fetch() {

@@ -34,7 +34,7 @@ __global__ void add_partials(const __grid_constant__ ConvWeightGradArgs args, Sp
 }
 
 SplitK multiply(const ConvWeightGradArgs& args, const Launch& launch) {
-  const Target target = Target::of(args.dtype, args.instructions, launch);
+  const Target target = Target::of(args, launch);
 #if SPARSEPOOL_WGMMA
   if (weight_grad_takes_wgmma(args, target)) return multiply_with_wgmma(args, target, launch);
 #endif

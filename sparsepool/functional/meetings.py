@@ -1,0 +1,77 @@
+"""Where two gradients of one tensor meet, the convolution that computes the second adds the first to it.
+
+In a residual block, autograd would take a pass of its own for that sum. The norm that adds the residual sees
+both ways back to the block's input, so it arranges the meeting.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsepool.kernels.internals import backward_pass_id, current_stream_handle
+
+Edge = tuple[Any, int]  # A node, and which of its results.
+
+_MOST_NODES = 4  # on either way back: two convolutions and their norms
+
+
+class Meetings(dict[int, list[Tensor]]):
+    """Of a convolution's node: for each backward pass, the first gradient once it has come."""
+
+    __slots__ = ("stream",)
+    stream: int
+
+
+def _stream_of(tensor: Tensor) -> int:
+    return current_stream_handle(tensor.get_device()) if type(tensor) is Tensor and tensor.is_cuda else 0
+
+
+def admit(node: Any, features: Tensor) -> None:
+    """For the node of a convolution, whose first input is `features`."""
+    node.meetings = meetings = Meetings()
+    meetings.stream = _stream_of(features)
+
+
+def _this_pass() -> int:
+    """Negative unless the gradients are final, and nothing will differentiate or trace the node."""
+    return -1 if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() else backward_pass_id()
+
+
+def _convolutions(node: Any, key: int, stream: int) -> Iterator[tuple[Meetings, Edge]]:
+    """Those that are free to meet, from `node` back along the first inputs, each with what it reads."""
+    for _ in range(_MOST_NODES):
+        if node is None or not (edges := node.next_functions) or edges[0][0] is None:
+            return
+        meetings = getattr(node, "meetings", None)
+        if meetings is not None and meetings.stream == stream and key not in meetings:
+            yield meetings, edges[0]
+        node = edges[0][0]
+
+
+def hand_on(node: Any, place: int, grad: Tensor | None) -> Tensor | None:
+    """The gradient of the residual, which is the node's tensor at `place`. None if a convolution takes it."""
+    if grad is None or (key := _this_pass()) < 0:
+        return grad
+    residual, stream, readers = node.next_functions[place], _stream_of(grad), {}
+    for meetings, edge in _convolutions(node, key, stream):
+        if edge == residual:
+            meetings[key] = [grad]
+            return None
+        readers[edge] = meetings
+    for meetings, edge in _convolutions(residual[0], key, stream):  # of a shortcut
+        if readers.get(edge, meetings) is not meetings:
+            meetings[key] = readers[edge][key] = []
+            break
+    return grad
+
+
+def meet(node: Any, gradient: Callable[[Tensor | None], Tensor]) -> Tensor | None:
+    """What a convolution's node returns for its features. `gradient(added)` computes that, plus `added`."""
+    if (key := _this_pass()) < 0 or (meeting := node.meetings.pop(key, None)) is None:
+        return gradient(None)
+    if meeting:
+        return gradient(meeting.pop())
+    meeting.append(gradient(None))
+    return None

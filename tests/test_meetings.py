@@ -1,0 +1,125 @@
+"""The gradients of a residual block's input, which a convolution adds in the place of autograd."""
+
+import copy
+
+import pytest
+import torch
+from sites import random_tensor
+from tolerance import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import sparsepool as sp
+from sparsepool.kernels.padding import Onlooker
+
+
+class Block(sp.nn.SparseModule):
+    def __init__(self, way, bias=False, groups=1):
+        super().__init__()
+        self.way = way
+        self.first, self.second, self.shortcut = (
+            sp.nn.ConvBlock(sp.nn.SubmanifoldConv2d(16, 16, size, 1, count, bias), sp.nn.BatchNorm(16), False)
+            for size, count in ((3, groups), (3, 1), (1, 1))
+        )
+
+    def forward(self, x):
+        return WAYS[self.way][0](self, x)
+
+
+def _shortcut_first(self, x):
+    shortcut = self.shortcut(x)
+    return self.second(self.first(x), shortcut)
+
+
+# Each block, and how many sums it leaves to autograd.
+WAYS = {
+    "identity": (lambda self, x: self.second(self.first(x), x), 0),
+    "one layer": (lambda self, x: self.first(x, x), 0),
+    "shortcut": (lambda self, x: self.second(self.first(x), self.shortcut(x)), 0),
+    "shortcut first": (_shortcut_first, 0),
+    "twice": (lambda self, x: self.second(self.first(x, x), x), 1),
+    "two in a row": (lambda self, x: self.second(y := self.first(x, x), y), 0),
+    "of the output": (lambda self, x: self.second(y := self.first(x), self.shortcut(y)), 0),
+}
+
+
+def counting(kind):
+    class Sums(kind):
+        count = 0
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            self.count += operator.overloadpacket.__name__ in ("add", "add_") and args[0].shape == (200, 16)
+            return operator(*args, **kwargs or {})
+
+    return Sums()
+
+
+def setup(way, device, **options):
+    block, x = Block(way, **options).to(device), random_tensor(200, 16, (16, 16), device)
+    return block.eval(), x, torch.randn(200, 16, device=device)
+
+
+def by_autograd(block, x, grad):
+    """With `create_graph`, no convolution adds."""
+    x = x.to(torch.float64)
+    out = copy.deepcopy(block).double()(x).features
+    return torch.autograd.grad(out, x.features, grad.double(), create_graph=True)[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": True}, {"groups": 2}], ids=str)
+@pytest.mark.parametrize("way", WAYS)
+def test_the_sum_is_right_in_each_of_two_passes(device, way, options):
+    block, x, grad = setup(way, device, **options)
+    out = block(x).features
+    for _ in range(2):
+        assert_close(
+            torch.autograd.grad(out, x.features, grad, retain_graph=True)[0], by_autograd(block, x, grad)
+        )
+
+
+@pytest.mark.parametrize("mode", [Onlooker, TorchDispatchMode], ids=["plain", "traced"])
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_autograd_has_no_sum_left(where, way, mode):
+    block, x, grad = setup(way, where)
+    with counting(mode) as sums:
+        (actual,) = torch.autograd.grad(block(x).features, x.features, grad)
+    assert sums.count == WAYS[way][1]
+    assert_close(actual, by_autograd(block, x, grad))
+
+
+@pytest.mark.parametrize("way", ["identity", "shortcut"])
+def test_a_pass_that_stops_short_leaves_nothing_to_the_next(device, way):
+    block, x, grad = setup(way, device)
+    inner = block.first(x)
+    out = block.second(inner, x if way == "identity" else block.shortcut(x)).features
+    for leaf in block.second.conv.weight, block.first.conv.weight:
+        torch.autograd.grad(out, leaf, grad, retain_graph=True)
+    expected = torch.autograd.grad(block.first(x).features, x.features, grad)
+    assert_close(*torch.autograd.grad(inner.features, x.features, grad), *expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_hook_and_a_checkpoint_see_the_whole_gradient(device, reentrant):
+    block, x, grad = setup("identity", device)
+    features, seen = x.features * 1, []
+    features.register_hook(seen.append)
+    checkpoint(
+        lambda rows: block(x.with_features(rows)).features, features, use_reentrant=reentrant
+    ).backward(grad)
+    assert_close(*seen, by_autograd(block, x, grad))
+
+
+def test_an_input_that_was_written_to_meanwhile_is_another_tensor(device):
+    block, x, grad = setup("identity", device)
+    block.requires_grad_(False)
+
+    def gradient(doubled):
+        features = x.features * 1
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            inner = block.first(x.with_features(features))
+        return torch.autograd.grad(
+            block.second(inner, x.with_features(doubled(features))).features, x.features, grad
+        )
+
+    assert_close(*gradient(lambda features: features.mul_(2)), *gradient(lambda features: features * 2))
