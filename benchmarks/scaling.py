@@ -13,21 +13,22 @@ import unet
 import workloads
 from torch import Tensor
 
-import sparsepool as sp
-from sparsepool.functional import routes
-from sparsepool.tensor import on_sites
+from sparsepool.kernels.conv import Wanted
+from sparsepool.rules.geometry import strided_geometry, submanifold_geometry
+from sparsepool.rules.links import plan
+from sparsepool.rules.sites import make_sites
 
 
 def build_tables(coords: Tensor, spatial_shape: list[int], batch_size: int) -> None:
     """All that an inference of the U-Net may build, from the check of the coordinates on."""
-    x = sp.SparseTensor(coords, coords, spatial_shape, batch_size)
-    routes.submanifold_route(x, 5, 1).links.fresh_table()
-    for level in range(5):
-        routes.submanifold_route(x, 3, 1).links.tiles()
-        if level < 4:
-            links, _, sites, _ = routes.strided_route(x, 2, 2, 0, 1)
-            links.tiles(False), links.tiles(True)
-            x = on_sites(sites.coords, sites)
+    sites, tiles = make_sites(coords, spatial_shape, batch_size), Wanted("tiles")
+    same, halving = submanifold_geometry(3, 3, 1), strided_geometry(3, 2, 2, 0, 1)
+    plan(sites, sites, submanifold_geometry(3, 5, 1), False, Wanted("plain"))
+    plan(sites, sites, same, False, tiles)
+    for _ in range(4):
+        fine, sites = sites, sites.reached(halving)
+        plan(fine, sites, halving, False, Wanted("tiles", reverse="tiles"))
+        plan(sites, sites, same, False, tiles)
 
 
 def main() -> None:

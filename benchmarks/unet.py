@@ -41,7 +41,7 @@ def variants(library: str, workload: str, precision: str) -> list[Variant]:
     if library == "stand-in":
         wanted = precision == "float16" and workload in BATCHES
         return [Variant(precision), Variant(precision, repeated_rows=0.02)] * wanted
-    if precision != "float16":
+    if precision != "float16" or library == "compiled":
         return [Variant(precision)]
     return [
         Variant(precision),
@@ -117,6 +117,8 @@ class Bench:
 
         if mode == "infer":
             net.eval().to(dtype)
+        if self.library == "compiled":
+            net.compile(fullgraph=True, dynamic=True)
         generator, steps = torch.Generator().manual_seed(0), []
         for coords, *grid in self.batches:
             repeats = torch.randperm(len(coords), generator=generator)[
@@ -228,14 +230,14 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default=timing.default_device())
     parser.add_argument("--workloads", nargs="+")
     libraries = ["sparsepool", *MODULES]
-    parser.add_argument("--libraries", nargs="+", choices=libraries, default=libraries)
+    parser.add_argument("--libraries", nargs="+", choices=[*libraries, "compiled"], default=libraries)
     args = parser.parse_args()
     if args.device == "cpu":
         runs = [(name, "float32") for name in args.workloads or SCANS]
     else:
         names = args.workloads or BATCHES + SCANS
         runs = [(name, "float16") for name in names]
-        runs += [(name, precision) for name in names if name in BATCHES for precision in ("float32", "tf32")]
+        runs += [("room-12", precision) for precision in ("float32", "tf32") if "room-12" in names]
     rows: list[dict[str, Any]] = []
     for workload, precision in runs:
         rows += run(workload, precision, args.libraries, args.device)

@@ -17,6 +17,7 @@ from sparsepool.kernels import conv as ops
 from sparsepool.kernels.active_pooling import spread_groups
 from sparsepool.kernels.backends import KERNEL_DTYPES, serves
 from sparsepool.kernels.batch_norm import Norm
+from sparsepool.kernels.internals import in_autocast
 from sparsepool.kernels.tables import Axes, Groups
 from sparsepool.kernels.tracing import exporting, exporting_to_onnx, transforming, uses_sites
 from sparsepool.rules.geometry import Sizes, strided_geometry, submanifold_geometry
@@ -115,7 +116,10 @@ def _in_computed_type(features: Tensor, weight: Tensor) -> Tensor:
     """The kernels round the weight to the features' type."""
     if weight.device != features.device:
         check_device("weight", weight, "x", features)
-    dtype, kind = features.dtype, "cuda" if features.is_cuda else features.device.type
+    dtype, is_cuda = features.dtype, features.is_cuda
+    if is_cuda and weight.dtype is dtype and not in_autocast():
+        return features
+    kind = "cuda" if is_cuda else features.device.type
     if torch.is_autocast_enabled(kind) and dtype in KERNEL_DTYPES and weight.dtype in KERNEL_DTYPES:
         wanted = torch.get_autocast_dtype(kind)
         return features if dtype is wanted else features.to(wanted)

@@ -14,14 +14,10 @@ from sparsepool.kernels.internals import backward_pass_id, current_stream_handle
 
 Edge = tuple[Any, int]  # A node, and which of its results.
 
+# A convolution's node has one: for each backward pass, the first gradient once it has come.
+Meetings = dict[int, list[Tensor]]
+
 _MOST_NODES = 4  # on either way back: two convolutions and their norms
-
-
-class Meetings(dict[int, list[Tensor]]):
-    """Of a convolution's node: for each backward pass, the first gradient once it has come."""
-
-    __slots__ = ("stream",)
-    stream: int
 
 
 def _stream_of(tensor: Tensor) -> int:
@@ -30,8 +26,7 @@ def _stream_of(tensor: Tensor) -> int:
 
 def admit(node: Any, features: Tensor) -> None:
     """For the node of a convolution, whose first input is `features`."""
-    node.meetings = meetings = Meetings()
-    meetings.stream = _stream_of(features)
+    node.meetings, node.stream = {}, _stream_of(features)
 
 
 def _this_pass() -> int:
@@ -45,7 +40,7 @@ def _convolutions(node: Any, key: int, stream: int) -> Iterator[tuple[Meetings, 
         if node is None or not (edges := node.next_functions) or edges[0][0] is None:
             return
         meetings = getattr(node, "meetings", None)
-        if meetings is not None and meetings.stream == stream and key not in meetings:
+        if meetings is not None and node.stream == stream and key not in meetings:
             yield meetings, edges[0]
         node = edges[0][0]
 
@@ -69,7 +64,7 @@ def hand_on(node: Any, place: int, grad: Tensor | None) -> Tensor | None:
 
 def meet(node: Any, gradient: Callable[[Tensor | None], Tensor]) -> Tensor | None:
     """What a convolution's node returns for its features. `gradient(added)` computes that, plus `added`."""
-    if (key := _this_pass()) < 0 or (meeting := node.meetings.pop(key, None)) is None:
+    if not getattr(node, "meetings", None) or (meeting := node.meetings.pop(_this_pass(), None)) is None:
         return gradient(None)
     if meeting:
         return gradient(meeting.pop())

@@ -124,7 +124,7 @@ def dense(features: Tensor, weight: Tensor, table: Reading, backward: bool, epil
             flip=table.flip,
             table=table,
             epilogue=epilogue,
-            tf32=dtype is torch.float32 and allows_tf32(),
+            tf32=dtype is torch.float32 and features.is_cuda and allows_tf32(),
             instructions=switches,
             out=out,
         )
@@ -219,7 +219,7 @@ def dense_weight_grad(features: Tensor, grad: Tensor, pairs: dict, shape: Axes, 
         in_channels=shape[-1],
         out_channels=shape[0],
         pairs=pairs,
-        tf32=features_type is torch.float32 and allows_tf32(),
+        tf32=features_type is torch.float32 and features.is_cuda and allows_tf32(),
         instructions=switches,
         weight_grad=result,
     )

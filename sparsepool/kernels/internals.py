@@ -22,6 +22,12 @@ def _private(path: str, fallback: Any) -> Any:
         return fallback
 
 
+def _module_with(path: str, **fallbacks: Any) -> Any:
+    """For variables, which must be read from their module each time."""
+    module = _private(path, None)
+    return module if all(hasattr(module, name) for name in fallbacks) else SimpleNamespace(**fallbacks)
+
+
 def empty_on(device: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
@@ -45,6 +51,9 @@ current_stream_handle: Callable[[int], int] = _private(
 empty_on_current_gpu: Callable[..., Tensor] = _private(
     "torch:_C._dynamo.guards._empty_strided_cuda", lambda *layout: empty_on("cuda", *layout)
 )
+empty_on_cpu: Callable[..., Tensor] = _private(
+    "torch:_C._dynamo.guards._empty_strided_cpu", lambda *layout: empty_on("cpu", *layout)
+)
 allocate_block: Callable[[int, int], int] = _private(
     "torch:_C._cuda_cudaCachingAllocator_raw_alloc",
     lambda size, stream: torch.cuda.caching_allocator_alloc(size, stream=stream),
@@ -62,10 +71,8 @@ uncompiled: Callable[[Callable], Callable] = _private("torch:_disable_dynamo", t
 # A program that cannot tell whether it is traced acts as if it were, which is always right.
 dispatch_modes: Callable[[], int] = _private("torch:_C._len_torch_dispatch_stack", lambda: 1)
 mode_at: Callable[[int], Any] = _private("torch:_C._get_dispatch_stack_at", lambda place: None)
-# This one is quick, but may stay true after a mode has ended. The next says whether one runs before autograd.
-in_dispatch_mode: Callable[[], bool] = _private(
-    "torch.utils._python_dispatch:is_in_torch_dispatch_mode", lambda: True
-)
+# This flag is quick, but may stay set after a mode has ended. The next says whether one runs before autograd.
+_dispatch = _module_with("torch.utils._python_dispatch", _is_in_torch_dispatch_mode=True)
 early_dispatch_modes: Callable[[], int] = _private(
     "torch._ops:_len_torch_dispatch_stack_pre_dispatch", lambda: 1
 )
@@ -75,11 +82,10 @@ in_torch_func: Callable[[], bool] = _private("torch:_C._are_functorch_transforms
 backward_pass_id: Callable[[], int] = _private("torch:_C._current_graph_task_id", lambda: -1)
 _saving_hooks = _private("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 _keeps_graph = _private("torch:_C._autograd._get_current_graph_task_keep_graph", None)
-_forward_mode = (
-    torch.autograd.forward_ad
-    if _private("torch.autograd.forward_ad:_current_level", None) is not None
-    else SimpleNamespace(_current_level=0)
-)
+_forward_mode = _module_with("torch.autograd.forward_ad", _current_level=0)
+in_autocast: Callable[[], bool] = _private(
+    "torch:_C._is_any_autocast_enabled", lambda: True
+)  # on the CPU or a GPU
 _sees_hooks = _private("torch.nn.modules.module:_global_forward_hooks", None) is not None
 _all_modules: Any = nn.modules.module
 
@@ -112,6 +118,17 @@ def arguments_by_name(operator: Any, args: Sequence, kwargs: dict[str, Any]) -> 
 
 def in_forward_mode() -> bool:
     return _forward_mode._current_level >= 0
+
+
+def is_watched() -> bool:
+    """False if nothing can be tracing. Each layer asks, so it is one call."""
+    return bool(
+        _dispatch._is_in_torch_dispatch_mode
+        or dispatch_modes()
+        or in_torch_func()
+        or _forward_mode._current_level >= 0
+        or in_jit_trace()
+    )
 
 
 def _called_by_compiler(function: Any) -> Any:

@@ -14,7 +14,14 @@ import torch
 
 from sparsepool.kernels import schema
 from sparsepool.kernels.backends import serves
-from sparsepool.kernels.internals import dispatch_modes, in_forward_mode, intercept, uncompiled
+from sparsepool.kernels.internals import (
+    dispatch_modes,
+    empty_on,
+    empty_on_cpu,
+    in_forward_mode,
+    intercept,
+    uncompiled,
+)
 from sparsepool.kernels.tracing import exporting_to_onnx, tracing, transforming
 
 Parameters = ParamSpec("Parameters")
@@ -59,7 +66,7 @@ class Operator(Generic[Parameters, Result]):
         _LIBRARY.define(f"{self.name}({', '.join(declarations)}) -> ({results})")
         self.registered = getattr(torch.ops.sparsepool, self.name).default
         _LIBRARY.impl(self.name, self._dispatched, "CompositeExplicitAutograd")
-        torch.library.register_fake(self.registered, functools.partial(self._on_flat, fake), lib=_LIBRARY)
+        torch.library.register_fake(self.registered, functools.partial(self._faked, fake), lib=_LIBRARY)
         intercept(self.registered, self._past_dispatcher)
         OPERATORS[self.name] = self
 
@@ -93,14 +100,15 @@ class Operator(Generic[Parameters, Result]):
     def result_of(self, flat: Any) -> Result:
         return schema.with_none(flat, self.result_type)
 
-    def _on_flat(self, function: Callable, *flat: Any) -> Any:
-        return schema.without_none(function(*self.arguments_of(flat)))
+    def _faked(self, fake: Callable, *flat: Any) -> Any:
+        return schema.without_none(fake(*self.arguments_of(flat)), functools.partial(empty_on, "cpu"))
 
     def _dispatched(self, *flat: Any) -> Any:
         if in_forward_mode():
             raise RuntimeError("an exported program has no forward-mode derivative; use the model itself.")
         # The compiler would follow a call between two graphs in here. Importing it takes seconds.
-        return self._on_flat(self._run_uncompiled if "torch._dynamo" in sys.modules else self.run, *flat)
+        run = self._run_uncompiled if "torch._dynamo" in sys.modules else self.run
+        return schema.without_none(run(*self.arguments_of(flat)), empty_on_cpu)
 
 
 def operator(

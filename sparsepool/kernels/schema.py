@@ -70,12 +70,10 @@ def nester(declarations: list[str], layout: tuple[Any, ...]) -> Callable[[Iterab
 
 
 # Torch's compilers take no optional results. No operator gives booleans, so those stand for None.
-def without_none(result: Any) -> Any:
+def without_none(result: Any, empty: Callable[..., Tensor]) -> Any:
     if not isinstance(result, tuple):
         return result
-    return tuple(
-        [torch.empty(0, dtype=torch.bool, device="cpu") if part is None else part for part in result]
-    )
+    return tuple([empty((0,), (1,), torch.bool) if part is None else part for part in result])
 
 
 def with_none(result: Any, kind: Any) -> Any:

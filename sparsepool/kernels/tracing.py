@@ -9,13 +9,12 @@ from torch.compiler import is_dynamo_compiling
 
 from sparsepool.kernels.internals import (
     compiler_takes_counts,
-    dispatch_modes,
     early_dispatch_modes,
     fix_floats,
-    in_dispatch_mode,
     in_forward_mode,
     in_jit_trace,
     in_torch_func,
+    is_watched,
     uncompiled,
 )
 from sparsepool.kernels.padding import only_onlookers
@@ -41,12 +40,9 @@ def tracing() -> bool:
     """Under a compiler, an exporter, a transform or another's dispatch mode. Sizes may then be symbols."""
     if is_dynamo_compiling():
         return True
-    if (
-        (dispatch_modes() and not only_onlookers())
-        or (in_dispatch_mode() and early_dispatch_modes())
-        or in_torch_func()
-        or in_forward_mode()
-    ):
+    if not is_watched():
+        return False
+    if not only_onlookers() or early_dispatch_modes() or transforming():
         return True
     if in_jit_trace():
         raise RuntimeError(
@@ -95,8 +91,13 @@ def differ(shape: Sequence[int], expected: Sequence[int]) -> bool:
     return any(fails(size == wanted) for size, wanted in zip(shape, expected, strict=True))
 
 
+def takes_sites() -> bool:
+    """Of the compiler, while it traces."""
+    return _COMPILES_WHOLE and compiler_takes_counts()
+
+
 @uncompiled
-def _between_graphs(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def between_graphs(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
@@ -109,8 +110,8 @@ def uses_sites(function: Function) -> Function:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # This must name `torch`, or the compiler would pass over it and go on into `function`.
-        if torch.compiler.is_dynamo_compiling() and not (_COMPILES_WHOLE and compiler_takes_counts()):
-            return _between_graphs(function, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() and not takes_sites():
+            return between_graphs(function, *args, **kwargs)
         return function(*args, **kwargs)
 
     # The compiler allows each code object only a few variants, so the wrappers must not share one.

@@ -140,7 +140,7 @@ class ConvertedNorm(SyncBatchNorm1d, SparseModule):
 
 _FLAT_NORMS = frozenset({nn.BatchNorm1d, nn.SyncBatchNorm, SyncBatchNorm1d, ConvertedNorm})
 _SYNCHRONISED = (SyncBatchNorm1d, nn.SyncBatchNorm)
-_NORMS = _FLAT_NORMS | {BatchNorm, SyncBatchNorm}
+NORMS = _FLAT_NORMS | {BatchNorm, SyncBatchNorm}
 _KNOWN_FORWARDS = (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward, SyncBatchNorm1d.forward)
 
 
@@ -153,7 +153,7 @@ def _flatten_keys(_: nn.Module, state_dict: dict[str, Any], prefix: str, metadat
 
 def is_plain_norm(module: Any) -> bool:
     """Whether a container may apply `norm_of(module)` in place of calling it."""
-    if not is_plain(module, _NORMS):
+    if not is_plain(module, NORMS):
         return False
     state = module.__dict__["_modules"].get("state")
     return state is None or is_plain(state, _FLAT_NORMS)

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sparsepool.checks import check_module
-from sparsepool.kernels.tracing import uses_sites
+from sparsepool.kernels.tracing import between_graphs, takes_sites
 from sparsepool.nn import fusion
 from sparsepool.nn.batch_norm import is_plain_norm, norm_of
 from sparsepool.nn.conv import FUSIBLE, residual_on
@@ -29,8 +30,9 @@ class ConvBlock(SparseModule):
         super().__init__()
         self.conv, self.norm, self.relu = check_module("conv", conv), check_module("norm", norm), bool(relu)
 
-    @uses_sites
     def forward(self, x: SparseTensor, residual: SparseTensor | None = None) -> SparseTensor:
+        if torch.compiler.is_dynamo_compiling() and not takes_sites():  # As `uses_sites`, without its call.
+            return between_graphs(ConvBlock.forward, self, x, residual)
         modules: Any = self._modules
         conv, norm = modules["conv"], modules["norm"]
         if is_plain(conv, FUSIBLE) and is_plain_norm(norm):

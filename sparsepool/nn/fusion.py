@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from sparsepool.functional.batch_norm import apply_norm
 from sparsepool.kernels.tracing import uses_sites
-from sparsepool.nn.batch_norm import is_plain_norm, norm_of
+from sparsepool.nn.batch_norm import NORMS, is_plain_norm, norm_of
 from sparsepool.nn.module import is_plain
 
 
@@ -34,8 +34,9 @@ def run_in_order(dialect: Dialect, modules: Sequence[Any], x: Any) -> Any:
         if not isinstance(x, dialect.tensor):
             x = module(x)
             continue
-        fuses = is_plain(module, dialect.convolutions) and is_plain_norm(pending[-1])
-        if not fuses and not is_plain_norm(module):
+        kind = type(module)
+        fuses = kind in dialect.convolutions and is_plain(module, (kind,)) and is_plain_norm(pending[-1])
+        if not fuses and not (kind in NORMS and is_plain_norm(module)):
             x = call(dialect, module, x)
             continue
         norm = norm_of(pending.pop() if fuses else module)
