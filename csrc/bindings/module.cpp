@@ -38,7 +38,7 @@ struct Bound {
       const auto& [kernel, target] = *static_cast<const Bound*>(PyCapsule_GetPointer(self, nullptr));
       Args args{};
       Unpacker(target.device).read_keywords(values, names, args);
-      CallScratch scratch(target.allocator, target.stream);
+      CallScratch scratch(target.allocator, target.device, target.stream);
       const py::gil_scoped_release unlocked;
       const DeviceGuard guard(target.device);
       kernel(args, Launch{target.device, reinterpret_cast<void*>(target.stream), target.workers, &scratch});

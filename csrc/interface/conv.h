@@ -1,8 +1,6 @@
 // Convolution over a table, and its weight gradient over pair lists. Sums are float32.
 //
-// CUDA reads rows 16 bytes at a time. There, features start on a multiple of 16 bytes and their pitch is a
-// multiple of 8 elements, padded with zeros; `conv` copies any others. On the CPU the pitch is the channel
-// count.
+// A pitch is given as the channel count. CUDA pads the rows for itself.
 #pragma once
 
 #include "interface/batch_norm.h"
@@ -50,9 +48,10 @@ void conv(const ConvArgs& args, const Launch& launch);
 
 // weight_grad[:, k, :] = sum over the pairs of offset k of outer(grad[output], features[input]).
 struct ConvWeightGradArgs {
-  const void* features;  // [input rows, pitch]
-  const void* grad;      // [output rows, grad_pitch]
+  const void* features;  // [rows, pitch]
+  const void* grad;      // [grad_rows, grad_pitch]
   DType dtype;
+  int64_t rows, grad_rows;
   int pitch, grad_pitch;
   int in_channels, out_channels;
   Pairs pairs;

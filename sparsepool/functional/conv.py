@@ -74,8 +74,6 @@ def convolve(
         norm_weight, norm_bias = (None, None) if norm is None else norm[:2]
         if learns and (needs[1] or needs_gradient(features, bias, residual, norm_weight, norm_bias)):
             if not traced:
-                if is_cuda and shape[-1] % 8 and serves(features):
-                    features, weight = _padded_once(features, weight)
                 return conv_block(
                     features, weight, bias, residual, norm_weight, norm_bias, (planned, norm, relu)
                 )
@@ -126,16 +124,6 @@ def _in_computed_type(features: Tensor, weight: Tensor) -> Tensor:
     if weight.dtype is not dtype:
         raise TypeError(f"x is {dtype} and weight is {weight.dtype}; cast one, or use torch.autocast.")
     return features
-
-
-def _padded_once(features: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Forward and backward read the same padded rows. For those to get a gradient, the weight is as wide."""
-    extra = ops.padding_of(features)
-    if not features.requires_grad:
-        return torch.nn.functional.pad(features, (0, extra)), weight
-    # The gradient of a `cat` is a view, where that of a `pad` is a copy.
-    zeros = features.new_zeros((features.shape[0], extra))
-    return torch.cat([features, zeros], dim=1), torch.nn.functional.pad(weight, (0, extra))
 
 
 def kernel_size_of(x: SparseTensor, weight: Tensor, groups: int) -> Axes:

@@ -153,7 +153,7 @@ class _ConvBlock(torch.autograd.Function):
                 None,
             )
         bias_grad = grad.sum(0, dtype=sum_type(grad)) if needs[2] else None
-        grad, weight_grad, features_grad = ops.padded(grad), None, None
+        grad, weight_grad, features_grad = grad.contiguous(), None, None
         aside = branch() if needs[0] and needs[1] else None
         if needs[1]:
             work = (
@@ -161,9 +161,7 @@ class _ConvBlock(torch.autograd.Function):
                 if aside is None
                 else functools.partial(aside.beside, ops.dense_weight_grad)
             )
-            weight_grad = work(
-                ops.padded(features), grad, pairs or pair_fields(links), tuple(weight.shape), weight.dtype
-            )
+            weight_grad = work(features, grad, pairs or pair_fields(links), tuple(weight.shape), weight.dtype)
         del features
         if needs[0]:
             features_grad = meet(ctx, lambda added: ops.dense_grad(grad, weight, added, links, reverse))

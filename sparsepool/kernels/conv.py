@@ -1,7 +1,6 @@
 """Convolution and its weight gradient: the kernels of csrc/interface/conv.h, and what they want planned.
 
 A weight is `[out, *kernel, in / groups]`, of any floating type, and is rounded to the features' type.
-With one group, rows may have further columns of zeros.
 """
 
 import functools
@@ -68,19 +67,6 @@ def wanted_by(
 
 
 wanted_when_shared = functools.lru_cache(maxsize=1024)(wanted_by)
-
-
-def padding_of(features: Tensor) -> int:
-    """How many columns of zeros the kernels want after each row."""
-    return -features.shape[1] % _ROW_MULTIPLE if features.is_cuda else 0
-
-
-def padded(rows: Tensor) -> Tensor:
-    """Rows for the weight gradient: contiguous and, on a GPU, in whole and aligned groups of 8 channels."""
-    rows = rows.contiguous()
-    if rows.is_cuda and (rows.shape[1] % _ROW_MULTIPLE or rows.data_ptr() % 16):
-        return torch.nn.functional.pad(rows, (0, padding_of(rows)))
-    return rows
 
 
 def allows_tf32() -> bool:
@@ -207,15 +193,18 @@ def add_conv_grad(grad: Tensor, weight: Tensor, added: Tensor, links: Links) -> 
 
 
 def dense_weight_grad(features: Tensor, grad: Tensor, pairs: dict, shape: Axes, dtype: torch.dtype) -> Tensor:
-    """One group's kernel, on `padded` rows. There must be some on both sides."""
+    """One group's kernel, with rows on both sides."""
     kernels, features_type = kernels_on(features), features.dtype
+    (rows, pitch), (grad_rows, grad_pitch) = features.shape, grad.shape
     result = kernels.empty(shape, _contiguous_strides(shape), dtype)
     kernels.conv_weight_grad(
-        features=features,
-        grad=grad,
+        features=features.contiguous(),
+        grad=grad.contiguous(),
         dtype=features_type,
-        pitch=features.shape[1],
-        grad_pitch=grad.shape[1],
+        rows=rows,
+        grad_rows=grad_rows,
+        pitch=pitch,
+        grad_pitch=grad_pitch,
         in_channels=shape[-1],
         out_channels=shape[0],
         pairs=pairs,
@@ -241,7 +230,7 @@ def conv_weight_grad(features: Tensor, grad: Tensor, like: Tensor, links: Links,
     pairs = pair_fields(links)
 
     def weight_grad(rows: Tensor, grads: Tensor, shape: Axes) -> Tensor:
-        return dense_weight_grad(padded(rows), padded(grads), pairs, shape, like.dtype)
+        return dense_weight_grad(rows, grads, pairs, shape, like.dtype)
 
     if group_count == 1:
         return weight_grad(features, grad, tuple(like.shape))

@@ -32,7 +32,6 @@ def _without_autocast(like: Tensor) -> contextlib.AbstractContextManager:
 
 
 def _in_groups(rows: Tensor, groups: int, channels: int) -> Tensor:
-    rows = rows if rows.shape[1] == groups * channels else rows[:, : groups * channels]
     return widened(rows).unflatten(1, (groups, channels))
 
 

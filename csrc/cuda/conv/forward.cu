@@ -1,6 +1,8 @@
 // Brings the features and the weight into the form that the convolution kernels read, and picks one of them.
 #include "cuda/conv/forward.cuh"
 
+#include "cuda/conv/padding.cuh"
+
 namespace sparsepool {
 namespace {
 
@@ -41,31 +43,6 @@ __global__ void pack_weight(const __grid_constant__ ConvArgs args, typename M::T
   }
 }
 
-constexpr int kRowMultiple = 8;
-
-template <typename T>
-__global__ void pad_rows(const T* rows, int pitch, int64_t packs, T* padded) {
-  await_predecessor();
-  const int64_t pack = thread_index();
-  if (pack >= packs) return;
-  const int per_row = ceil_div(pitch, kRowMultiple), first = pack % per_row * kRowMultiple;
-  Pack<T, kRowMultiple>::load(rows + pack / per_row * pitch + first, false, pitch - first)
-      .store(padded + pack * kRowMultiple);
-}
-
-void pad(ConvArgs& args, const Launch& launch) {
-  const int pitch = round_up(args.pitch, kRowMultiple);
-  const int64_t packs = args.rows * pitch / kRowMultiple;
-  with_type(args.dtype, [&](auto value) {
-    using T = decltype(value);
-    T* padded = launch.scratch<T>(args.rows * pitch);
-    Grid grid = grid_for(packs);
-    grid.early = true;
-    start(pad_rows<T>, grid, launch, static_cast<const T*>(args.features), args.pitch, packs, padded);
-    args.features = padded, args.pitch = pitch;
-  });
-}
-
 bool is_packed(const ConvArgs& args) {
   const WeightStrides& strides = args.strides;
   return strides.in == 1 && strides.offset == args.pitch && args.pitch == args.in_channels &&
@@ -77,7 +54,7 @@ bool is_packed(const ConvArgs& args) {
 
 void conv(const ConvArgs& given, const Launch& launch) {
   ConvArgs args = given;
-  if (args.pitch % kRowMultiple || !aligned_to_16(args.features)) pad(args, launch);
+  pad(args.features, args.pitch, args.rows, args.dtype, launch);
   const Target target = Target::of(args, launch);
   const bool as_tf32 = args.dtype == DType::float32 && target.unit != Unit::fma;
   if (as_tf32 || !is_packed(args)) {

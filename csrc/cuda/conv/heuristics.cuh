@@ -171,7 +171,8 @@ static_assert(3 * (32 + 2 * kTileSlots) * 128 > shared_memory_of(75) - kReserved
 
 // A small layer would gain less from a WeightMap than making one costs the host.
 inline bool takes_weight_map(const ConvArgs& args, const Target& target) {
-  return args.table.slots >= kTileSlots * target.multiprocessors;
+  const float products = float(args.table.slots) * args.table.offsets * args.pitch * args.out_channels;
+  return products >= 0x1p26f * target.multiprocessors;
 }
 
 // ---- Weight gradient

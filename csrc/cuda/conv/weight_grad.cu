@@ -1,4 +1,5 @@
 // Multiplies the splits of a weight gradient, and adds them in a fixed order.
+#include "cuda/conv/padding.cuh"
 #include "cuda/conv/split_k.cuh"
 #include "cuda/numeric.cuh"
 
@@ -43,7 +44,10 @@ SplitK multiply(const ConvWeightGradArgs& args, const Launch& launch) {
 
 }  // namespace
 
-void conv_weight_grad(const ConvWeightGradArgs& args, const Launch& launch) {
+void conv_weight_grad(const ConvWeightGradArgs& given, const Launch& launch) {
+  ConvWeightGradArgs args = given;
+  pad(args.features, args.pitch, args.rows, args.dtype, launch);
+  pad(args.grad, args.grad_pitch, args.grad_rows, args.dtype, launch);
   const SplitK split_k = multiply(args, launch);
   const int turns = split_k.splits >= 8 * args.pairs.offsets ? 8 : 1, across = kAdders / turns;
   const dim3 blocks(ceil_div(int64_t{args.out_channels} * args.pitch / 4, across), args.pairs.offsets);
