@@ -71,10 +71,9 @@ def by_autograd(block, x, grad):
 def test_the_sum_is_right_in_each_of_two_passes(device, way, options):
     block, x, grad = setup(way, device, **options)
     out = block(x).features
-    for _ in range(2):
-        assert_close(
-            torch.autograd.grad(out, x.features, grad, retain_graph=True)[0], by_autograd(block, x, grad)
-        )
+    for retain in True, False:
+        (actual,) = torch.autograd.grad(out, x.features, grad, retain_graph=retain)
+        assert_close(actual, by_autograd(block, x, grad))
 
 
 @pytest.mark.parametrize("mode", [Onlooker, TorchDispatchMode], ids=["plain", "traced"])
@@ -93,8 +92,9 @@ def test_a_pass_that_stops_short_leaves_nothing_to_the_next(device, way):
     block, x, grad = setup(way, device)
     inner = block.first(x)
     out = block.second(inner, x if way == "identity" else block.shortcut(x)).features
-    for leaf in block.second.conv.weight, block.first.conv.weight:
-        torch.autograd.grad(out, leaf, grad, retain_graph=True)
+    for retain in True, True, False:
+        torch.autograd.grad(out, block.second.conv.weight, grad, retain_graph=retain)
+    assert len(inner.features.grad_fn.meetings) <= 1
     expected = torch.autograd.grad(block.first(x).features, x.features, grad)
     assert_close(*torch.autograd.grad(inner.features, x.features, grad), *expected)
 
@@ -123,3 +123,27 @@ def test_an_input_that_was_written_to_meanwhile_is_another_tensor(device):
         )
 
     assert_close(*gradient(lambda features: features.mul_(2)), *gradient(lambda features: features * 2))
+
+
+@pytest.mark.parametrize("hooked", ["first", "second"])
+def test_a_hook_on_a_node_sees_the_nodes_own_gradients(device, hooked):
+    block, x, grad = setup("identity", device)
+
+    def gradient(**options):
+        inner = block.first(x)
+        out = block.second(inner, x).features
+        node = (inner.features if hooked == "first" else out).grad_fn
+        node.register_hook(lambda grads, _: tuple(None if each is None else 2 * each for each in grads))
+        return torch.autograd.grad(out, x.features, grad, **options)[0]
+
+    assert_close(gradient(), gradient(retain_graph=True))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older compilers break the graph")
+@pytest.mark.parametrize("compiled_autograd", [False, True])
+def test_a_compiler_may_trace_the_backward_pass_too(compiled_autograd):
+    block, x, grad = setup("one layer", "cpu")
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
+        torch.compile(lambda: block(x).features.backward(grad), backend="aot_eager")()
+    assert_close(x.features.grad, by_autograd(block, x, grad))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsepool.checks import check_channels, check_number, check_vector
 from sparsepool.functional.derivatives import derivative, is_differentiated, keeps_records
-from sparsepool.functional.meetings import hand_on
+from sparsepool.functional.meetings import admit, hand_on
 from sparsepool.kernels import batch_norm as ops
 from sparsepool.kernels.backends import are_vectors
 from sparsepool.kernels.batch_norm import Gradients, Norm, Normalized
@@ -56,7 +56,7 @@ def _keep(
     ops.batch_norm,
     keep=_keep,
     inputs=lambda features, residual, norm, *_: (features, residual, norm.weight, norm.bias),
-    prepare=lambda *_: None,
+    prepare=admit,
 )
 def _(grad: Tensor, needs: Sequence[bool], *kept: Any, node: Any) -> Gradients:
     found = norm_gradients(grad, needs, *kept)

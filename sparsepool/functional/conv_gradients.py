@@ -3,7 +3,6 @@
 Convolution is bilinear, so its gradients are its own two operators again, and so are theirs.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from sparsepool.functional.batch_norm import norm_gradients
 from sparsepool.functional.derivatives import by_recomputing, derivative
-from sparsepool.functional.meetings import admit, hand_on, meet
+from sparsepool.functional.meetings import admit_conv, hand_on, meet
 from sparsepool.kernels import conv as ops
 from sparsepool.kernels.backends import serves
 from sparsepool.kernels.batch_norm import Norm, batch_norm, batch_norm_grad
@@ -29,7 +28,7 @@ from sparsepool.rules.links import Plan
     ops.conv,
     keep=lambda _, features, weight, bias, *others: (features, weight, *others),
     inputs=lambda *args: args[:3],
-    prepare=lambda node, features, *_: admit(node, features),
+    prepare=admit_conv,
 )
 def conv_gradients(
     grad: Tensor,
@@ -110,7 +109,7 @@ class _ConvBlock(torch.autograd.Function):
     ) -> Tensor:
         (planned, norm, relu), served = settings, serves(features)
         ctx.settings = settings
-        admit(ctx, features)
+        admit_conv(ctx, features)
         if planned.table is None or not served:
             out = ops.conv.run(features, weight, bias, planned.links, 1, False)
         else:
@@ -131,7 +130,7 @@ class _ConvBlock(torch.autograd.Function):
         features, weight, bias, _, _, *for_norm = ctx.saved_tensors
         ((links, _, reverse, pairs), norm, relu), needs = ctx.settings, ctx.needs_input_grad
         direct = serves(grad) and not (torch.is_grad_enabled() or tracing())
-        norm_grads: list[Tensor | None] = [None, None, None]
+        norm_grads: Sequence[Tensor | None] = None, None, None
         if norm is not None:
             sums, norm_weight, norm_bias, *records = for_norm
             norm = Norm(norm_weight, norm_bias, None, None, None, *norm[5:])
@@ -142,26 +141,22 @@ class _ConvBlock(torch.autograd.Function):
                 grad, *norm_grads = norm_gradients(grad, (True, needs[3]), sums, norm, relu, *records)
             del sums, records, for_norm
             if needs[3]:
-                norm_grads[0] = hand_on(ctx, 2 if bias is None else 3, norm_grads[0])
+                norm_grads = hand_on(ctx, 2 if bias is None else 3, norm_grads[0]), *norm_grads[1:]
         # Each tensor goes as soon as it has been read, which lowers the peak.
-        if free_saved_tensors(ctx):
+        if (direct or not torch.compiler.is_dynamo_compiling()) and free_saved_tensors(ctx):
             del ctx.settings
         if not (direct and features.shape[0] and grad.shape[0]):
-            return (
-                *conv_gradients(grad, needs, features, weight, links, 1, False, node=ctx),
-                *norm_grads,
-                None,
-            )
+            found = conv_gradients(grad, needs, features, weight, links, 1, False, node=ctx)
+            return *found, *norm_grads, None
         bias_grad = grad.sum(0, dtype=sum_type(grad)) if needs[2] else None
         grad, weight_grad, features_grad = grad.contiguous(), None, None
         aside = branch() if needs[0] and needs[1] else None
         if needs[1]:
-            work = (
-                ops.dense_weight_grad
-                if aside is None
-                else functools.partial(aside.beside, ops.dense_weight_grad)
+            operands = features, grad, pairs or pair_fields(links), tuple(weight.shape), weight.dtype
+            weight_grad = (
+                aside.beside(ops.dense_weight_grad, *operands) if aside else ops.dense_weight_grad(*operands)
             )
-            weight_grad = work(features, grad, pairs or pair_fields(links), tuple(weight.shape), weight.dtype)
+            del operands
         del features
         if needs[0]:
             features_grad = meet(ctx, lambda added: ops.dense_grad(grad, weight, added, links, reverse))

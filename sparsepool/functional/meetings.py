@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsepool.kernels.internals import backward_pass_id, current_stream_handle
+from sparsepool.kernels.internals import current_stream_handle, final_pass_id
+from sparsepool.kernels.tracing import between_graphs
 
 Edge = tuple[Any, int]  # A node, and which of its results.
 
@@ -24,14 +25,27 @@ def _stream_of(tensor: Tensor) -> int:
     return current_stream_handle(tensor.get_device()) if type(tensor) is Tensor and tensor.is_cuda else 0
 
 
-def admit(node: Any, features: Tensor) -> None:
-    """For the node of a convolution, whose first input is `features`."""
-    node.meetings, node.stream = {}, _stream_of(features)
+def _register_hook(node: Any, hook: Callable) -> Any:
+    """A hook must see the node's own gradients, so the node takes no part."""
+    node.stream = None
+    return super(type(node), node).register_hook(hook)
+
+
+def admit(node: Any, features: Tensor, *_: object) -> None:
+    """For the node of a norm, whose first input is `features`."""
+    node.stream = _stream_of(features)
+    if type(node).register_hook is not _register_hook:
+        type(node).register_hook = _register_hook
+
+
+def admit_conv(node: Any, features: Tensor, *_: object) -> None:
+    admit(node, features)
+    node.meetings = {}
 
 
 def _this_pass() -> int:
-    """Negative unless the gradients are final, and nothing will differentiate or trace the node."""
-    return -1 if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() else backward_pass_id()
+    """Negative if the node is differentiated or traced. In a retained graph, gradients could pile up."""
+    return -1 if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() else final_pass_id()
 
 
 def _convolutions(node: Any, key: int, stream: int) -> Iterator[tuple[Meetings, Edge]]:
@@ -47,9 +61,9 @@ def _convolutions(node: Any, key: int, stream: int) -> Iterator[tuple[Meetings, 
 
 def hand_on(node: Any, place: int, grad: Tensor | None) -> Tensor | None:
     """The gradient of the residual, which is the node's tensor at `place`. None if a convolution takes it."""
-    if grad is None or (key := _this_pass()) < 0:
+    if grad is None or (key := _this_pass()) < 0 or node.stream is None:
         return grad
-    residual, stream, readers = node.next_functions[place], _stream_of(grad), {}
+    residual, stream, readers = node.next_functions[place], node.stream, {}
     for meetings, edge in _convolutions(node, key, stream):
         if edge == residual:
             meetings[key] = [grad]
@@ -64,7 +78,11 @@ def hand_on(node: Any, place: int, grad: Tensor | None) -> Tensor | None:
 
 def meet(node: Any, gradient: Callable[[Tensor | None], Tensor]) -> Tensor | None:
     """What a convolution's node returns for its features. `gradient(added)` computes that, plus `added`."""
-    if not getattr(node, "meetings", None) or (meeting := node.meetings.pop(_this_pass(), None)) is None:
+    if not getattr(node, "meetings", None):
+        return gradient(None)
+    if torch.compiler.is_dynamo_compiling():  # It may have passed over the node that arranged one.
+        return between_graphs(meet, node, gradient)
+    if (meeting := node.meetings.pop(final_pass_id(), None)) is None:
         return gradient(None)
     if meeting:
         return gradient(meeting.pop())

@@ -79,7 +79,7 @@ early_dispatch_modes: Callable[[], int] = _private(
 in_jit_trace: Callable[[], bool] = _private("torch:_C._is_tracing", torch.jit.is_tracing)
 # Unseen, torch.func raises an error: its tensors have no memory for a kernel to read.
 in_torch_func: Callable[[], bool] = _private("torch:_C._are_functorch_transforms_active", lambda: False)
-backward_pass_id: Callable[[], int] = _private("torch:_C._current_graph_task_id", lambda: -1)
+_pass_id: Callable[[], int] = _private("torch:_C._current_graph_task_id", lambda: -1)
 _saving_hooks = _private("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 _keeps_graph = _private("torch:_C._autograd._get_current_graph_task_keep_graph", None)
 _forward_mode = _module_with("torch.autograd.forward_ad", _current_level=0)
@@ -203,6 +203,11 @@ def hook_tables(modules: Iterable[nn.Module]) -> list[dict]:
 def has_saving_hooks() -> bool:
     """Whether what autograd saves goes through hooks, as it does inside a checkpoint."""
     return _saving_hooks(False) is not None
+
+
+def final_pass_id() -> int:
+    """What tells this backward pass from every other. Negative if it retains its graph."""
+    return -1 if _keeps_graph is None or _keeps_graph() else _pass_id()
 
 
 def free_saved_tensors(ctx: Any) -> bool:

@@ -27,6 +27,7 @@ class Rehearsing(Onlooker):
 
 class Padding(Onlooker):
     reads_shape = False  # Whether the model has asked for a grid's shape, which then must not change.
+    is_forward: bool
     branch: Any  # See graphs/branch.py.
 
     def count_of(self, rows: int) -> Tensor | None:
@@ -53,7 +54,8 @@ def padding() -> Any:
 
 
 def branch() -> Any:
-    return mode.branch if dispatch_modes() and (mode := padding()) else None
+    """For a backward pass of its own graph. In forward, tables could take the memory that its work frees."""
+    return mode.branch if dispatch_modes() and (mode := padding()) and not mode.is_forward else None
 
 
 def count_of(rows: int) -> Tensor | None:

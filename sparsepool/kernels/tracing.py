@@ -65,10 +65,11 @@ def constant(number: float) -> float:
     return number
 
 
-def constant_in(settings: dict[str, Any], name: str) -> Any:
+def constant_in(module: Any, name: str) -> Any:
     """As `constant`, for a number not yet read. The program then checks it far more quickly."""
     before = fix_floats(True)
-    number = None if settings[name] is None else constant(settings[name])
+    number = getattr(module, name)
+    number = None if number is None else constant(number)
     fix_floats(before)
     return number
 

@@ -1,7 +1,6 @@
 """Batch norm over active rows, alone or across ranks."""
 
 from abc import ABCMeta
-from operator import getitem
 from typing import Any
 
 import torch
@@ -179,17 +178,14 @@ def group_name(group: Any) -> str:
 
 def norm_of(module: nn.Module) -> Norm:
     """What a norm of ours or of torch's would compute with now."""
-    outer = module.__dict__  # A module's attributes are slow to read.
-    state: Any = outer["_modules"].get("state", module)
-    own, (weight, bias) = state.__dict__, weight_and_bias(state)
-    buffers, read = own["_buffers"], constant_in if torch.compiler.is_dynamo_compiling() else getitem
-    mean, variance, eps = buffers["running_mean"], buffers["running_var"], read(own, "eps")
-    if not (outer["training"] and own["training"]):
+    state: Any = module._modules.get("state", module)
+    buffers, (weight, bias) = state._buffers, weight_and_bias(state)
+    read = constant_in if torch.compiler.is_dynamo_compiling() else getattr
+    mean, variance, eps = buffers["running_mean"], buffers["running_var"], read(state, "eps")
+    if not (module.training and state.training):
         return Norm(weight, bias, mean, variance, None, eps, 0.0, mean is None)
-    tracked = buffers["num_batches_tracked"] if own["track_running_stats"] and mean is not None else None
-    synchronised = isinstance(state, _SYNCHRONISED) or "process_group" in outer
+    tracked = buffers["num_batches_tracked"] if state.track_running_stats and mean is not None else None
+    synchronised = isinstance(state, _SYNCHRONISED) or "process_group" in module.__dict__
     group = group_name(_group_of(module, state)) if synchronised else ""
-    momentum = read(own, "momentum")
-    return Norm(
-        weight, bias, mean, variance, tracked, eps, -1.0 if momentum is None else momentum, True, group
-    )
+    momentum = -1.0 if (share := read(state, "momentum")) is None else share
+    return Norm(weight, bias, mean, variance, tracked, eps, momentum, True, group)

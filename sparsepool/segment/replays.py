@@ -4,6 +4,7 @@ from operator import mul
 from typing import Any
 
 import torch
+from torch.nn import Module
 
 from sparsepool.graphs.replayer import Replayer
 from sparsepool.tensor import SparseTensor
@@ -25,29 +26,35 @@ def most_voxels(arguments: dict[str, Any], device: torch.device) -> int:
 class Replays:
     """`arguments` are the U-Net's. A user's network has none, and is always called: it might be refused."""
 
-    def __init__(self, network: torch.nn.Module, arguments: dict[str, Any] | None) -> None:
-        self._network, self._arguments, self._calls = network, arguments, 0
-        self._replayer = Replayer(network, warns=False)
+    def __init__(self, arguments: dict[str, Any] | None) -> None:
+        self._arguments, self._calls = arguments, 0
+        self._replayer: Replayer | None = None
+        self.labels = True  # Whether inference may be replayed.
 
     @property
     def growths(self) -> int:
         """The graphs' sizes follow from the calls that raised this, and the last bits follow the sizes."""
-        return self._replayer.growths
+        return self._replayer.growths if self._replayer else 0
 
-    def in_training(self, x: SparseTensor) -> Any:
+    def in_training(self, network: Module, x: SparseTensor) -> Any:
         """Ranks synchronise their norms, which a graph cannot."""
         is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-        return self._replayer((x,), {}) if is_alone and self._is_small(x) else self._network(x)
+        return self._replayed(network, x) if is_alone and self._is_small(x) else network(x)
 
-    def in_inference(self, x: SparseTensor) -> Any:
-        if torch.compiler.is_compiling() or not self._is_small(x):
-            return self._network(x)
+    def in_inference(self, network: Module, x: SparseTensor) -> Any:
+        if torch.compiler.is_compiling() or not (self.labels and self._is_small(x)):
+            return network(x)
         self._calls += 1
-        return self._replayer((x,), {}) if self._calls > _PLAIN_CALLS else self._network(x)
+        return self._replayed(network, x) if self._calls > _PLAIN_CALLS else network(x)
+
+    def _replayed(self, network: Module, x: SparseTensor) -> Any:
+        if self._replayer is None or self._replayer.model is not network:
+            self._replayer = Replayer(network, warns=False)
+        return self._replayer((x,), {})
 
     def _is_small(self, x: SparseTensor) -> bool:
         rows = x.features
         return self._arguments is not None and len(rows) <= most_voxels(self._arguments, rows.device)
 
     def __reduce__(self) -> tuple:
-        return Replays, (self._network, self._arguments)
+        return Replays, (self._arguments,)

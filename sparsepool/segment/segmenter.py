@@ -73,7 +73,7 @@ class Segmenter(torch.nn.Module):
         self.network = builder(*sizes) if builder else _unet(*sizes, description)
         if not isinstance(self.network, torch.nn.Module):
             raise ValueError(f"--model must return a torch.nn.Module, got a {type(self.network).__name__}")
-        self.replays = Replays(self.network, description.network)
+        self.replays = Replays(description.network)
 
     def features(self, batch: Batch) -> dict[str, Tensor]:
         """Each point's features, in the order of the network's channels, and all from about -1 to 1."""
@@ -135,7 +135,7 @@ class Segmenter(torch.nn.Module):
 
     def _by_voxel(
         self,
-        network: Callable[[SparseTensor], Any],
+        call: Callable[[torch.nn.Module, SparseTensor], Any],
         points: Tensor,
         features: dict[str, Tensor],
         sample: Tensor,
@@ -144,7 +144,7 @@ class Segmenter(torch.nn.Module):
         """Each voxel's logits, and each point's voxel."""
         voxels = voxelize(points, torch.cat(list(features.values()), dim=1), 1, sample)
         with torch.autocast(points.device.type, dtype, enabled=dtype != torch.float32):
-            output = network(voxels.tensor)
+            output = call(self.network, voxels.tensor)
         if self.description.network is None and not torch.compiler.is_compiling():
             _check_output(output, voxels.tensor, len(self.description.classes))
         return (output.features if isinstance(output, SparseTensor) else output).float(), voxels.inverse

@@ -41,6 +41,7 @@ class Trainer:
         self.plan, self.folder, self.process = plan, folder, process
         self.model = plan.model.to(process.device)
         self.network = _distributed(self.model, process) if process.world > 1 else self.model
+        self.model.replays.labels = False  # Or a resumed run would score otherwise, in the last bits.
         self.class_weights = torch.tensor(plan.class_weights, dtype=torch.float32, device=process.device)
         self.optimizer = make_optimizer(plan.recipe, self.model)
         self.scaler = torch.amp.GradScaler(process.device.type, enabled=process.dtype == torch.float16)
