@@ -76,6 +76,7 @@ def test_the_sum_is_right_in_each_of_two_passes(device, way, options):
         assert_close(actual, by_autograd(block, x, grad))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="an older torch may not tell a retained graph")
 @pytest.mark.parametrize("mode", [Onlooker, TorchDispatchMode], ids=["plain", "traced"])
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
