@@ -83,9 +83,7 @@ _pass_id: Callable[[], int] = _private("torch:_C._current_graph_task_id", lambda
 _saving_hooks = _private("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 _keeps_graph = _private("torch:_C._autograd._get_current_graph_task_keep_graph", None)
 _forward_mode = _module_with("torch.autograd.forward_ad", _current_level=0)
-in_autocast: Callable[[], bool] = _private(
-    "torch:_C._is_any_autocast_enabled", lambda: True
-)  # on the CPU or a GPU
+in_autocast: Callable[[], bool] = _private("torch:_C._is_any_autocast_enabled", lambda: True)
 _sees_hooks = _private("torch.nn.modules.module:_global_forward_hooks", None) is not None
 _all_modules: Any = nn.modules.module
 
