@@ -45,7 +45,9 @@ jobs:
         python: ["3.10", "3.11", "3.12", "3.13"]
         include:
           - python: "3.10"
-            torch: ==2.4.0 # The oldest that we declare. The others get the newest.
+            torch: ==2.4.0 # The oldest that we declare. Those not named get the newest.
+          - python: "3.12"
+            torch: ==2.11.0 # The oldest that compiles a network whole.
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

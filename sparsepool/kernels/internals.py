@@ -153,6 +153,15 @@ def fix_floats(fixed: bool) -> bool:
     return bool(before)
 
 
+@functools.cache
+def shorten_inductors_notes() -> None:
+    """On first meeting an operator, it writes out every way to the inputs, which for a network has no end."""
+    if "2.11" <= torch.__version__ < "2.13" and (
+        issue := _private("torch._inductor.exc:OperatorIssue", None)
+    ):
+        issue.operator_str = staticmethod(lambda target, *_: f"  target: {target}")
+
+
 def intercept(operator: Any, call: Callable[..., Any]) -> None:
     """Python's calls of a registered operator go to `call(dispatch, *args, **kwargs)`."""
     if (dispatch := getattr(operator, "_op", None)) is not None:

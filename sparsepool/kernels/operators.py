@@ -20,6 +20,7 @@ from sparsepool.kernels.internals import (
     empty_on_cpu,
     in_forward_mode,
     intercept,
+    shorten_inductors_notes,
     uncompiled,
 )
 from sparsepool.kernels.tracing import exporting_to_onnx, tracing, transforming
@@ -101,6 +102,7 @@ class Operator(Generic[Parameters, Result]):
         return schema.with_none(flat, self.result_type)
 
     def _faked(self, fake: Callable, *flat: Any) -> Any:
+        shorten_inductors_notes()
         return schema.without_none(fake(*self.arguments_of(flat)), functools.partial(empty_on, "cpu"))
 
     def _dispatched(self, *flat: Any) -> Any:
