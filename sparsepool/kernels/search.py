@@ -125,9 +125,8 @@ def _key_offsets(size: Axes, submanifold: bool) -> Axes:
     """
     steps = itertools.product(*([abs(2 * j - (k - 1)) for j in range(k)] for k in size))
     distance = [10 * sum(step**2 for step in cell) + cell[-1] for cell in steps]
-    skip_centre = (
-        submanifold and len(distance) % 2 == 1 and len(distance) > 1
-    )  # Every site is its own neighbour.
+    # Every site is its own neighbour, which tells nothing.
+    skip_centre = submanifold and len(distance) % 2 == 1 and len(distance) > 1
     nearest = sorted(range(len(distance)), key=distance.__getitem__)[int(skip_centre) : _KEY_OFFSETS]
     return tuple(sorted(nearest, key=lambda offset: (-distance[offset], offset)))
 
