@@ -15,7 +15,7 @@ from sparsepool.functional.derivatives import needs_gradient
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import conv as ops
 from sparsepool.kernels.active_pooling import spread_groups
-from sparsepool.kernels.backends import KERNEL_DTYPES, serves
+from sparsepool.kernels.backends import KERNEL_DTYPES, kernels_on, serves
 from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.internals import in_autocast
 from sparsepool.kernels.tables import Axes, Groups
@@ -42,7 +42,7 @@ def convolve(
     The weight's shape has been checked. Of the rows on one site, the first goes on to other sites, and each
     gets its site's value on the way back.
     """
-    features, (inputs, outputs, geometry, transposed, _) = _in_computed_type(features, weight), route
+    features, (inputs, outputs, geometry, transposed, _) = in_computed_type(features, weight), route
     shape, dtype, is_cuda, traced = weight.shape, features.dtype, features.is_cuda, inputs.is_traced
     if bias is not None:
         bias = check_vector("bias", bias, shape[0], features)
@@ -79,9 +79,8 @@ def convolve(
                 )
         elif norm is not None and not norm.training:
             if planned.table is not None and serves(features):
-                return ops.dense(
-                    features, weight, planned.table, False, ops.epilogue(bias, norm, residual, relu)
-                )
+                kernels = kernels_on(features)
+                return ops.dense(kernels, features, weight, planned.table, False, bias, norm, residual, relu)
             return _noted(outputs, ops.conv_norm(features, weight, bias, residual, norm, planned.links, relu))
     out = ops.conv(features, weight, bias, planned.links, groups, False)
     out = out if copies is None else spread_groups(out, copies)
@@ -110,11 +109,11 @@ def _over_repeats(
     return features, inputs, outputs, None
 
 
-def _in_computed_type(features: Tensor, weight: Tensor) -> Tensor:
+def in_computed_type(features: Tensor, weight: Tensor) -> Tensor:
     """The kernels round the weight to the features' type."""
-    if weight.device != features.device:
-        check_device("weight", weight, "x", features)
     dtype, is_cuda = features.dtype, features.is_cuda
+    if not (is_cuda and weight.is_cuda and weight.get_device() == features.get_device()):
+        check_device("weight", weight, "x", features)
     if is_cuda and weight.dtype is dtype and not in_autocast():
         return features
     kind = "cuda" if is_cuda else features.device.type

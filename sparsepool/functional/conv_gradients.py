@@ -12,9 +12,10 @@ from torch import Tensor
 from sparsepool.functional.batch_norm import norm_gradients
 from sparsepool.functional.derivatives import by_recomputing, derivative
 from sparsepool.functional.meetings import admit_conv, hand_on, meet
+from sparsepool.kernels import batch_norm as norms
 from sparsepool.kernels import conv as ops
-from sparsepool.kernels.backends import serves
-from sparsepool.kernels.batch_norm import Norm, batch_norm, batch_norm_grad
+from sparsepool.kernels.backends import kernels_on, serves
+from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.internals import direct_apply, free_saved_tensors
 from sparsepool.kernels.padding import branch
 from sparsepool.kernels.precision import sum_type
@@ -85,9 +86,14 @@ def _(
 
     def apart(features: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, *affine: Tensor) -> Tensor:
         sums = ops.conv(features, weight, bias, links)
-        return batch_norm(sums, residual, Norm._make((*affine, *norm[2:])), relu, True).out
+        return norms.batch_norm(sums, residual, Norm._make((*affine, *norm[2:])), relu, True).out
 
     return by_recomputing(apart, grad, needs, *tensors, norm.weight, norm.bias)
+
+
+def _weight_grad(features: Tensor, *others: Any) -> Tensor:
+    """On whichever stream is current."""
+    return ops.dense_weight_grad(kernels_on(features), features, *others)
 
 
 class _ConvBlock(torch.autograd.Function):
@@ -107,21 +113,20 @@ class _ConvBlock(torch.autograd.Function):
         norm_bias: Tensor | None,
         settings: tuple[Plan, Norm | None, bool],
     ) -> Tensor:
-        (planned, norm, relu), served = settings, serves(features)
+        (planned, norm, relu), kernels = settings, kernels_on(features) if serves(features) else None
         ctx.settings = settings
         admit_conv(ctx, features)
-        if planned.table is None or not served:
+        if planned.table is None or kernels is None:
             out = ops.conv.run(features, weight, bias, planned.links, 1, False)
         else:
-            out = ops.dense(features, weight, planned.table, False, None if bias is None else {"bias": bias})
+            out = ops.dense(kernels, features, weight, planned.table, False, bias)
         # Backward may search the sites, so it must fail if they have been written to.
         coords = planned.links.inputs.coords, planned.links.outputs.coords
         if norm is None:
             ctx.save_for_backward(features, weight, bias, *coords)
             return out
-        normalized, *records = (batch_norm.kernel if served else batch_norm.run)(
-            out, residual, norm, relu, True
-        )
+        operands = out, residual, norm, relu, True
+        normalized, *records = norms.apply(kernels, *operands) if kernels else norms.batch_norm.run(*operands)
         ctx.save_for_backward(features, weight, bias, *coords, out, norm_weight, norm_bias, *records)
         return normalized
 
@@ -129,13 +134,13 @@ class _ConvBlock(torch.autograd.Function):
     def backward(ctx: Any, grad: Any) -> tuple:
         features, weight, bias, _, _, *for_norm = ctx.saved_tensors
         ((links, _, reverse, pairs), norm, relu), needs = ctx.settings, ctx.needs_input_grad
-        direct = serves(grad) and not (torch.is_grad_enabled() or tracing())
+        kernels = kernels_on(grad) if serves(grad) and not (torch.is_grad_enabled() or tracing()) else None
         norm_grads: Sequence[Tensor | None] = None, None, None
         if norm is not None:
             sums, norm_weight, norm_bias, *records = for_norm
-            norm = Norm(norm_weight, norm_bias, None, None, None, *norm[5:])
-            if direct:
-                grad, *norm_grads = batch_norm_grad.kernel(grad, sums, norm, relu, *records, needs[3])
+            norm = Norm._make((norm_weight, norm_bias, None, None, None, *norm[5:]))
+            if kernels:
+                grad, *norm_grads = norms.differentiate(kernels, grad, sums, norm, relu, records, needs[3])
             else:  # The sums that were saved are no part of the graph.
                 sums = ops.conv(features, weight, bias, links) if torch.is_grad_enabled() else sums
                 grad, *norm_grads = norm_gradients(grad, (True, needs[3]), sums, norm, relu, *records)
@@ -143,9 +148,9 @@ class _ConvBlock(torch.autograd.Function):
             if needs[3]:
                 norm_grads = hand_on(ctx, 2 if bias is None else 3, norm_grads[0]), *norm_grads[1:]
         # Each tensor goes as soon as it has been read, which lowers the peak.
-        if (direct or not torch.compiler.is_dynamo_compiling()) and free_saved_tensors(ctx):
+        if (kernels or not torch.compiler.is_dynamo_compiling()) and free_saved_tensors(ctx):
             del ctx.settings
-        if not (direct and features.shape[0] and grad.shape[0]):
+        if not (kernels and features.shape[0] and grad.shape[0]):
             found = conv_gradients(grad, needs, features, weight, links, 1, False, node=ctx)
             return *found, *norm_grads, None
         bias_grad = grad.sum(0, dtype=sum_type(grad)) if needs[2] else None
@@ -154,12 +159,14 @@ class _ConvBlock(torch.autograd.Function):
         if needs[1]:
             operands = features, grad, pairs or pair_fields(links), tuple(weight.shape), weight.dtype
             weight_grad = (
-                aside.beside(ops.dense_weight_grad, *operands) if aside else ops.dense_weight_grad(*operands)
+                aside.beside(_weight_grad, *operands) if aside else ops.dense_weight_grad(kernels, *operands)
             )
             del operands
         del features
         if needs[0]:
-            features_grad = meet(ctx, lambda added: ops.dense_grad(grad, weight, added, links, reverse))
+            features_grad = meet(
+                ctx, lambda added: ops.dense_grad(kernels, grad, weight, added, links, reverse)
+            )
         if aside is not None:
             aside.join()
         return features_grad, weight_grad, bias_grad, *norm_grads, None

@@ -76,10 +76,16 @@ def cpu_backend(widest: str) -> str | None:
     return next(filter(_is_built, INSTRUCTION_SETS[start:]), None)
 
 
+@functools.cache
+def _cpu_module(widest: str) -> ModuleType | None:
+    backend = cpu_backend(widest)
+    return None if backend is None else _load(backend)
+
+
 def are_vectors(rows: Tensor, channels: int, vectors: tuple) -> bool:
     """The quick test of csrc/bindings/vectors.h, which every module has for all devices."""
-    backend = None if switches.portable else cpu_backend(switches.cpu)
-    return backend is not None and _load(backend).are_vectors(rows, channels, vectors)
+    module = _cpu_module(switches.cpu)
+    return module is not None and module.are_vectors(rows, channels, vectors)
 
 
 def _has_tensor_cores(index: int) -> bool:

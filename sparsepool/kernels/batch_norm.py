@@ -3,14 +3,14 @@
 Moments are `[3, C]`: the count, the mean and the biased variance.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsepool.kernels.backends import kernels_on
+from sparsepool.kernels.backends import Kernels, kernels_on
 from sparsepool.kernels.internals import process_group_named
 from sparsepool.kernels.operators import operator
 from sparsepool.kernels.padding import count_of
@@ -169,7 +169,13 @@ def batch_norm(
     features: Tensor, residual: Tensor | None, norm: Norm, relu: bool, for_backward: bool
 ) -> Normalized:
     """`relu(norm(features) + residual)`."""
-    features, kernels = features.contiguous(), kernels_on(features)
+    return Normalized(*apply(kernels_on(features), features.contiguous(), residual, norm, relu, for_backward))
+
+
+def apply(
+    kernels: Kernels, features: Tensor, residual: Tensor | None, norm: Norm, relu: bool, for_backward: bool
+) -> tuple:
+    """The fields of `batch_norm`, for contiguous features."""
     (rows, channels), dtype = features.shape, features.dtype
     kernel, count, moments, passed, row_weight = kernels.batch_norm, count_of(rows), None, None, None
     if norm.training:
@@ -198,9 +204,7 @@ def batch_norm(
         batches_tracked=norm.batches_tracked,
         momentum=norm.momentum,
     )
-    return Normalized(
-        out, _frozen(norm) if for_backward and not norm.training else moments, passed, row_weight
-    )
+    return out, _frozen(norm) if for_backward and not norm.training else moments, passed, row_weight
 
 
 def gradients_in_torch(
@@ -261,7 +265,23 @@ def batch_norm_grad(
     for_residual: bool,
 ) -> Gradients:
     """The norm has no running statistics here. The moments stand for them."""
-    features, kernels = features.contiguous(), kernels_on(features)
+    records = moments, passed, row_weight
+    return Gradients(
+        *differentiate(kernels_on(grad), grad, features.contiguous(), norm, relu, records, for_residual)
+    )
+
+
+def differentiate(
+    kernels: Kernels,
+    grad: Tensor,
+    features: Tensor,
+    norm: Norm,
+    relu: bool,
+    records: Sequence,
+    for_residual: bool,
+) -> tuple:
+    """The fields of `batch_norm_grad`, for contiguous features. `records` come from `apply`."""
+    moments, passed, row_weight = records
     (rows, channels), dtype, weight, bias = features.shape, features.dtype, norm.weight, norm.bias
     pitch, step = grad.stride()
     if step != 1:
@@ -298,4 +318,4 @@ def batch_norm_grad(
             weight_grad=weight_grad,
             bias_grad=bias_grad,
         )
-    return Gradients(x_grad, residual_grad, weight_grad, bias_grad)
+    return x_grad, residual_grad, weight_grad, bias_grad

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparsepool.kernels import conv_twins, groups
 from sparsepool.kernels.active_pooling import with_sums
-from sparsepool.kernels.backends import KERNEL_DTYPES, kernels_on, switches
+from sparsepool.kernels.backends import KERNEL_DTYPES, Kernels, kernels_on, switches
 from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.operators import operator
 from sparsepool.kernels.search import Reading, pair_fields, reading_of
@@ -80,14 +80,19 @@ def _is_narrow(features: Tensor) -> bool:
     return features.is_cuda and features.shape[1] <= _ROW_MULTIPLE
 
 
-def epilogue(bias: Tensor | None, norm: Norm, residual: Tensor | None, relu: bool) -> dict:
-    residual = None if residual is None else residual.contiguous()
-    return {"bias": bias, "norm": norm, "residual": residual, "relu": relu}
-
-
-def dense(features: Tensor, weight: Tensor, table: Reading, backward: bool, epilogue: dict | None) -> Tensor:
-    """One group's kernel, over a table of the form that it wants."""
-    kernels, shape, dtype, slots = kernels_on(features), weight.shape, features.dtype, table.slots
+def dense(
+    kernels: Kernels,
+    features: Tensor,
+    weight: Tensor,
+    table: Reading,
+    backward: bool = False,
+    bias: Tensor | None = None,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> Tensor:
+    """One group's kernel, over a table of the form that it wants, with the epilogue of `conv_norm`."""
+    shape, dtype, slots = weight.shape, features.dtype, table.slots
     (rows, pitch), outputs, inputs = features.shape, shape[0], shape[-1]
     if weight.is_contiguous():
         out_stride, offset_stride, in_stride = table.offsets * inputs, inputs, 1
@@ -98,6 +103,7 @@ def dense(features: Tensor, weight: Tensor, table: Reading, backward: bool, epil
         outputs, inputs, out_stride, in_stride = inputs, outputs, in_stride, out_stride
     out = kernels.empty((slots, outputs), (outputs, 1), dtype)
     if slots:
+        residual = None if residual is None else residual.contiguous()
         kernels.conv(
             features=features.contiguous(),
             dtype=dtype,
@@ -109,7 +115,7 @@ def dense(features: Tensor, weight: Tensor, table: Reading, backward: bool, epil
             strides={"out": out_stride, "offset": offset_stride, "in_": in_stride},
             flip=table.flip,
             table=table,
-            epilogue=epilogue,
+            epilogue={"bias": bias, "norm": norm, "residual": residual, "relu": relu},
             tf32=dtype is torch.float32 and features.is_cuda and allows_tf32(),
             instructions=switches,
             out=out,
@@ -137,7 +143,7 @@ def conv(
     if group_count == 1:
         table = reading_of(links, backward, plain=_is_narrow(features))
         rows = with_sums(features, table.sums) if links.repeats else features
-        return dense(rows, weight, table, backward, None if bias is None else {"bias": bias})
+        return dense(kernels_on(rows), rows, weight, table, backward, bias)
     depthwise = groups.is_depthwise(weight.shape, group_count)
     table = reading_of(links, backward, plain=depthwise)
     features = with_sums(features, table.sums).contiguous()
@@ -146,7 +152,7 @@ def conv(
 
     def convolve(rows: Tensor, block: Tensor, shift: Tensor | None) -> Tensor:
         own = reading_of(links, backward, plain=True) if _is_narrow(rows) else table
-        return dense(rows, block, own, False, {"bias": shift})
+        return dense(kernels_on(rows), rows, block, own, False, shift)
 
     weight = groups.swapped(weight, group_count) if backward else weight
     return groups.in_bundles(features, weight, bias, group_count, table, convolve)
@@ -170,17 +176,17 @@ def conv_norm(
 ) -> Tensor:
     """`relu(norm(conv(features) + bias) + residual)` in one kernel: one group, and the running statistics."""
     table = reading_of(links, plain=_is_narrow(features))
-    return dense(features, weight, table, False, epilogue(bias, norm, residual, relu))
+    return dense(kernels_on(features), features, weight, table, False, bias, norm, residual, relu)
 
 
 def dense_grad(
-    grad: Tensor, weight: Tensor, added: Tensor | None, links: Links, table: Reading | None
+    kernels: Kernels, grad: Tensor, weight: Tensor, added: Tensor | None, links: Links, table: Reading | None
 ) -> Tensor:
     """The gradient of one group's features, plus `added`. Without the reverse `table`, it finds one."""
     if table is None:
         table = reading_of(links, True, plain=_is_narrow(grad))
         grad = with_sums(grad, table.sums) if links.repeats else grad
-    return dense(grad, weight, table, True, None if added is None else {"residual": added.contiguous()})
+    return dense(kernels, grad, weight, table, True, None, None, added)
 
 
 @operator(
@@ -189,13 +195,14 @@ def dense_grad(
 )
 def add_conv_grad(grad: Tensor, weight: Tensor, added: Tensor, links: Links) -> Tensor:
     """`dense_grad` for a traced program. It has no derivative."""
-    return dense_grad(grad, weight, added, links, None)
+    return dense_grad(kernels_on(grad), grad, weight, added, links, None)
 
 
-def dense_weight_grad(features: Tensor, grad: Tensor, pairs: dict, shape: Axes, dtype: torch.dtype) -> Tensor:
+def dense_weight_grad(
+    kernels: Kernels, features: Tensor, grad: Tensor, pairs: dict, shape: Axes, dtype: torch.dtype
+) -> Tensor:
     """One group's kernel, with rows on both sides."""
-    kernels, features_type = kernels_on(features), features.dtype
-    (rows, pitch), (grad_rows, grad_pitch) = features.shape, grad.shape
+    (rows, pitch), (grad_rows, grad_pitch), features_type = features.shape, grad.shape, features.dtype
     result = kernels.empty(shape, _contiguous_strides(shape), dtype)
     kernels.conv_weight_grad(
         features=features.contiguous(),
@@ -230,7 +237,7 @@ def conv_weight_grad(features: Tensor, grad: Tensor, like: Tensor, links: Links,
     pairs = pair_fields(links)
 
     def weight_grad(rows: Tensor, grads: Tensor, shape: Axes) -> Tensor:
-        return dense_weight_grad(rows, grads, pairs, shape, like.dtype)
+        return dense_weight_grad(kernels_on(rows), rows, grads, pairs, shape, like.dtype)
 
     if group_count == 1:
         return weight_grad(features, grad, tuple(like.shape))

@@ -84,8 +84,10 @@ _saving_hooks = _private("torch:_C._autograd._top_saved_tensors_default_hooks", 
 _keeps_graph = _private("torch:_C._autograd._get_current_graph_task_keep_graph", None)
 _forward_mode = _module_with("torch.autograd.forward_ad", _current_level=0)
 in_autocast: Callable[[], bool] = _private("torch:_C._is_any_autocast_enabled", lambda: True)
-_sees_hooks = _private("torch.nn.modules.module:_global_forward_hooks", None) is not None
-_all_modules: Any = nn.modules.module
+_HOOK_KINDS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_hooks_of_all = [
+    _private(f"torch.nn.modules.module:_global{kind}", {"unknown": None}) for kind in _HOOK_KINDS
+]
 
 
 zero_all: Callable[[list[Tensor]], Any] = _private(
@@ -174,7 +176,7 @@ writes_to: Callable[[Tensor], int] = attrgetter("_version")
 
 def is_plain(module: Any, types: Container[type]) -> bool:
     """Whether nobody could tell if we did a module's work without calling it."""
-    if not (type(module) in types and _sees_hooks):
+    if type(module) not in types:
         return False
     own = module.__dict__  # A module's attributes are slow to read.
     return not (
@@ -183,10 +185,7 @@ def is_plain(module: Any, types: Container[type]) -> bool:
         or own["_backward_hooks"]
         or own["_backward_pre_hooks"]
         or "forward" in own
-        or _all_modules._global_forward_hooks
-        or _all_modules._global_forward_pre_hooks
-        or _all_modules._global_backward_hooks
-        or _all_modules._global_backward_pre_hooks
+        or any(_hooks_of_all)
     )
 
 
@@ -202,9 +201,7 @@ def share_members(module: nn.Module, other: nn.Module) -> None:
 
 def hook_tables(modules: Iterable[nn.Module]) -> list[dict]:
     """Where the hooks lie that calling these modules would fire."""
-    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-    of_all = [getattr(_all_modules, "_global" + kind) for kind in kinds]
-    return of_all + [getattr(module, kind) for module in modules for kind in kinds]
+    return _hooks_of_all + [getattr(module, kind) for module in modules for kind in _HOOK_KINDS]
 
 
 def has_saving_hooks() -> bool:

@@ -50,8 +50,6 @@ class Operator(Generic[Parameters, Result]):
 
     def __init__(self, run: Callable[..., Result], fake: Callable, standard: Callable) -> None:
         self.run, self._standard, self.name = run, standard, run.__name__
-        # For a caller that has seen for itself that nothing traces and that a kernel serves.
-        self.kernel: Callable[..., Result] = getattr(run, "__wrapped__", run)
         self._defaults = [(name, each.default) for name, each in inspect.signature(run).parameters.items()]
         annotations = typing.get_type_hints(run)
         self.result_type = annotations.pop("return")

@@ -11,9 +11,9 @@ class SparseModule(nn.Module):
     """Subclass it so that `Sequential` hands your module the SparseTensor, and not just its features."""
 
 
-def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
+def weight_and_bias(module: nn.Module, name: str = "weight") -> tuple[Any, Any]:
     """Parameters are slow to read as attributes, though a wrapper may leave no other way."""
     parameters = module.__dict__["_parameters"]
-    if "weight" in parameters and "bias" in parameters:
-        return parameters["weight"], parameters["bias"]
-    return module.weight, module.bias
+    if name in parameters and "bias" in parameters:
+        return parameters[name], parameters["bias"]
+    return getattr(module, name), module.bias

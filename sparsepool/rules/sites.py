@@ -228,7 +228,8 @@ def make_sites(
     samples = 0 if batch_size is None else check_size("batch_size", batch_size, 1)
     if not traced and count_of(coords.shape[0]) is not None:
         return padding().sites_at(coords, shape, samples)
-    survey = None
+    # Before the host read, after which the GPU waits for whatever comes first.
+    copy, survey = coords.to(torch.int32, copy=True, memory_format=torch.contiguous_format), None
     if check or batch_size is None:
         ascending, order, bounds = ops.sort_sites(coords, shape or (), samples, True, allow_repeats)
         survey, samples = (
@@ -236,5 +237,4 @@ def make_sites(
             samples_in(bounds) if batch_size is None else samples,
         )
         allow_repeats = allow_repeats and (traced or bool(bounds[-1]))
-    copy = coords.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
     return Sites(copy, shape, samples, may_repeat=allow_repeats, check=survey is not None, survey=survey)

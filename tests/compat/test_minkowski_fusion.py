@@ -1,7 +1,8 @@
-"""In inference a norm waits for the sum and the ReLU after it. No program may be able to tell."""
+"""In inference a convolution waits for the norm, sum and ReLU after it. No program may be able to tell."""
 
 import copy
 import operator
+import pickle
 import random
 
 import pytest
@@ -18,28 +19,29 @@ def scan(device):
     return ME.SparseTensor(torch.randn(60, 4), random_coords(60, (8, 8)), device=device)
 
 
-def test_a_block_has_one_pass_after_each_convolution(device, monkeypatch):
-    passes, normalize = [], _deferred.normalize
+def test_a_block_has_one_pass_for_each_convolution(device, monkeypatch):
+    passes, run = [], _deferred._Work.run
 
-    def counted(rows, norm, residual, relu):
-        passes.append((residual is not None, relu))
-        return normalize(rows, norm, residual, relu)
+    def counted(work, relu):
+        passes.append((*(part is not None for part in (work.convolution, work.norm, work.residual)), relu))
+        return run(work, relu)
 
-    monkeypatch.setattr(_deferred, "normalize", counted)
+    monkeypatch.setattr(_deferred._Work, "run", counted)
     stem = [ME.MinkowskiConvolution(4, 8, 3, dimension=2), ME.MinkowskiBatchNorm(8), ME.MinkowskiReLU()]
     model, x = torch.nn.Sequential(*stem, BasicBlock(8, 8, dimension=2)).to(device).eval(), scan(device)
     expected = model(x).F
     assert not passes
     with torch.inference_mode():
         assert_close(model(x).F, expected)
-    assert passes == [(False, True), (False, True), (True, True)]
+    # The stem's input is the caller's own, so that convolution cannot wait.
+    assert passes == [(False, True, False, True), (True, True, False, True), (True, True, True, True)]
 
 
 def run_program(seed, device):
     """Layers, in-place operations and writes in a random order. Gives every tensor's features at the end."""
     torch.manual_seed(seed)
     rng, tensors, taken = random.Random(seed), [scan(device)], []
-    conv = ME.MinkowskiConvolution(4, 4, 3, dimension=2).to(device).requires_grad_(False)
+    conv = ME.MinkowskiConvolution(4, 4, 3, bias=seed % 2, dimension=2).to(device).requires_grad_(False)
     norm = ME.MinkowskiBatchNorm(4, affine=seed % 3 > 0).to(device).eval().requires_grad_(False)
     steps = [
         *[lambda x, _: conv(x), lambda x, _: norm(x), lambda x, _: norm(conv(x))] * 2,
@@ -47,6 +49,10 @@ def run_program(seed, device):
         lambda x, _: ME.MinkowskiFunctional.relu(x),
         *[operator.add, operator.iadd] * 2,
         operator.isub,
+        lambda x, _: conv(conv(x)),
+        lambda x, _: ME.sum(x),
+        lambda x, other: ME.sum(x, other),
+        lambda x, _: [each.mul_(-0.9) for each in conv.parameters()],
         lambda x, _: copy.copy(x),
         lambda x, _: copy.deepcopy(x).F.zero_(),
         lambda x, other: other.F.mul_(-0.5),
@@ -83,8 +89,44 @@ def writing_through_a_twin(conv, norm, x):
     return result
 
 
-@pytest.mark.parametrize("program", [writing_to_the_residual, writing_through_a_twin])
-def test_a_later_write_leaves_a_waiting_result_alone(device, program):
+def writing_to_the_input(conv, norm, x):
+    first = conv(x)
+    y = norm(conv(first))
+    first.F.zero_()
+    return y
+
+
+def loading_other_weights(conv, norm, x):
+    conv, norm = copy.deepcopy((conv, norm))
+    y = norm(conv(conv(x)))
+    for each in *conv.parameters(), *norm.parameters(), *norm.buffers():
+        each.data.add_(1)
+    return y
+
+
+def turning_autocast_on(conv, norm, x):
+    y = norm(conv(conv(x)))
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert y.F.dtype == torch.float32
+    return y
+
+
+def pickling(conv, norm, x):
+    return pickle.loads(pickle.dumps(norm(conv(conv(x)))))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        writing_to_the_residual,
+        writing_through_a_twin,
+        writing_to_the_input,
+        loading_other_weights,
+        turning_autocast_on,
+        pickling,
+    ],
+)
+def test_what_comes_later_leaves_a_waiting_result_alone(device, program):
     layers = (
         ME.MinkowskiConvolution(4, 4, 3, dimension=2).to(device),
         ME.MinkowskiBatchNorm(4).to(device).eval(),
@@ -92,6 +134,26 @@ def test_a_later_write_leaves_a_waiting_result_alone(device, program):
     expected = program(*layers, x := scan(device)).F
     with torch.no_grad():
         assert_close(program(*layers, x).F, expected)
+
+
+def test_a_result_keeps_the_type_of_the_autocast_that_it_was_asked_for_in(device):
+    conv, x = ME.MinkowskiConvolution(4, 4, 3, dimension=2).to(device), scan(device)
+    with torch.autocast(device.type, torch.bfloat16):
+        expected = conv(conv(x)).F
+        with torch.no_grad():
+            y = conv(conv(x))
+    assert torch.equal(y.F, expected) and y.dtype == torch.bfloat16
+
+
+@pytest.mark.gpu
+def test_a_result_can_be_read_on_another_stream():
+    conv, norm = ME.MinkowskiConvolution(4, 4, 3, dimension=2).cuda(), ME.MinkowskiBatchNorm(4).cuda().eval()
+    expected, side = norm(conv(conv(x := scan("cuda")))).F, torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side), torch.no_grad():
+        torch.cuda._sleep(10**8)
+        y = norm(conv(conv(x)))
+    assert_close(y.F, expected)
 
 
 def test_a_result_of_inference_can_be_trained_on(device):
@@ -110,7 +172,7 @@ def test_a_result_of_inference_can_be_trained_on(device):
 def test_a_compiled_function_takes_a_result_that_waits():
     conv, norm = ME.MinkowskiConvolution(4, 4, 3, dimension=2), ME.MinkowskiBatchNorm(4).eval()
     twice, x = torch.compile(lambda y: y.F * 2, backend="eager", fullgraph=True), scan("cpu")
-    assert_close(twice(norm(conv(x))), 2 * norm.bn(conv(x).F))
+    assert_close(twice(norm(conv(conv(x)))), 2 * norm.bn(conv(conv(x)).F))
 
 
 @torch.no_grad()

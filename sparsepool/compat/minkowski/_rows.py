@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from sparsepool.compat.minkowski._deferred import Hidden, may_defer
 from sparsepool.compat.minkowski.keys import CoordinateMapKey
 from sparsepool.compat.minkowski.manager import CoordinateManager, _default_manager
 from sparsepool.compat.minkowski.options import SparseTensorQuantizationMode
-from sparsepool.kernels.tracing import tracing
 from sparsepool.tensor import check_features
 
 Self = TypeVar("Self", bound="Rows")
@@ -41,7 +40,12 @@ def _in_place(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], An
 def _sum(add: Callable[[Any, Any], Any], in_place: bool) -> Callable[[Any, Any], Any]:
     def apply(self: "Rows", other: Any) -> "Rows":
         ours, theirs = self._still_hidden(), other._still_hidden() if isinstance(other, Rows) else None
-        is_aligned = ours and theirs and other._manager is self._manager and other._key == self._key
+        is_aligned = (
+            ours
+            and theirs
+            and other._manager is self._manager
+            and (other._key is self._key or other._key == self._key)
+        )
         if ours and theirs and is_aligned and (total := ours.add(theirs, in_place)):
             return self if in_place else self._like(total)
         return add(self, other)
@@ -64,6 +68,7 @@ class Rows:
     _F: Tensor = _HandedOut()  # type: ignore[assignment]
     quantization_mode: SparseTensorQuantizationMode = SparseTensorQuantizationMode.RANDOM_SUBSAMPLE
     _C: Tensor | None = None  # A copy, so a write to it moves no site.
+    _hidden = cast(Hidden | None, None)  # No field: it has no annotation.
 
     def _begin(
         self, features: Tensor, coordinates: Tensor | None, key: Any, manager: Any, device: Any
@@ -88,17 +93,20 @@ class Rows:
     def _like(self: Self, features: Tensor | Hidden, key: CoordinateMapKey | None = None) -> Self:
         """A tensor of the same kind and manager, from features that are known to fit."""
         other = object.__new__(type(self))
-        setattr(other, "_hidden" if isinstance(features, Hidden) else "_F", features)
-        other._key, other._manager, other.quantization_mode = (
-            key or self._key,
-            self._manager,
-            self.quantization_mode,
-        )
+        if type(features) is Hidden:
+            other._hidden = features
+        else:
+            other._F = features  # type: ignore[assignment]
+        other._key, other._manager = key or self._key, self._manager
+        other.quantization_mode = self.quantization_mode
         return other
 
     def _still_hidden(self) -> Hidden | None:
-        hidden = None if tracing() or torch.is_grad_enabled() else vars(self).get("_hidden")
-        return None if hidden is None or hidden.is_out or "_F" in vars(self) else hidden
+        """None unless work on the features may wait."""
+        hidden = self._hidden
+        if hidden is None or hidden.is_out or not may_defer(hidden.gpu) or "_F" in vars(self):
+            return None
+        return hidden
 
     def _read(self) -> Tensor:
         """The features, for a layer that neither writes to them nor returns them."""
@@ -106,10 +114,11 @@ class Rows:
 
     def _output(self: Self, features: Tensor, key: CoordinateMapKey) -> Self:
         """As `_like`, for features that nobody else has."""
-        return self._like(Hidden(features) if may_defer(features) else features, key)
+        gpu = features.get_device()
+        return self._like(Hidden(features, gpu) if may_defer(gpu) else features, key)
 
     def _rectified(self: Self, inplace: bool = False) -> Self:
-        if (hidden := self._still_hidden()) and hidden.is_waiting:
+        if (hidden := self._still_hidden()) and hidden.awaits_norm:
             return self._like(hidden.rectified(inplace))
         return self._like(torch.nn.functional.relu(self._F, inplace))
 
@@ -122,13 +131,16 @@ class Rows:
 
     def _aligned(self, other: "Rows") -> Tensor:
         """The features of a tensor on the same rows."""
+        return self._check_rows_of(other)._F
+
+    def _check_rows_of(self, other: "Rows") -> "Rows":
         self._check_manager(other)
         if other._key != self._key:
             raise ValueError(
                 f"the tensors must have the same coordinate_map_key, got {self._key} and {other._key}. "
                 "`+` and MinkowskiUnion join different sites."
             )
-        return other._F
+        return other
 
     def _combined(self: Self, other: Any, function: Callable[[Any, Any], Tensor]) -> Self:
         return self._like(function(self._F, self._aligned(other) if isinstance(other, Rows) else other))

@@ -12,6 +12,7 @@ from sparsepool.compat.minkowski.tensor import SparseTensor, _key_or_coordinates
 from sparsepool.functional.conv import convolve
 from sparsepool.functional.cross_conv import convolve_cross
 from sparsepool.functional.routes import Route
+from sparsepool.nn.module import weight_and_bias
 from sparsepool.rules.geometry import Sizes
 
 
@@ -44,7 +45,8 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase):
         shape: tuple[int, ...] = (kernel.kernel_volume, self.in_channels, self.out_channels)
         self._shape = shape[:2] if self._channelwise else shape[1:] if self.use_mm else shape
         self.kernel = nn.Parameter(torch.empty(self._shape))
-        self.bias = nn.Parameter(torch.empty(1, self.out_channels)) if bias else None
+        self.bias: Tensor | None
+        self.register_parameter("bias", nn.Parameter(torch.empty(1, self.out_channels)) if bias else None)
         self.reset_parameters(is_transpose)
 
     def reset_parameters(self, is_transpose: bool = False) -> None:
@@ -57,8 +59,10 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase):
     def forward(self, input: SparseTensor, coordinates: Any = None) -> SparseTensor:
         """`coordinates` chooses the output's sites: a sparse tensor, a key, or `[N, 1 + D]`."""
         target, generator = _key_or_coordinates(input, coordinates), self.kernel_generator
-        manager, key, features = input._manager, input._key, check_floats("input", input._read())
-        kernel, bias = self.kernel, None if self.bias is None else self.bias.view(-1)
+        manager, key, hidden = input._manager, input._key, input._still_hidden()
+        features = check_floats("input", input._F if hidden is None else hidden.read())
+        kernel, bias = weight_and_bias(self, "kernel")
+        bias = None if bias is None else bias.view(-1)
         if features.shape[1] != self.in_channels:
             raise ValueError(f"input has {features.shape[1]} channels; expected {self.in_channels}.")
         if kernel.shape != self._shape:
@@ -69,11 +73,15 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase):
         else:
             route, key = manager._route(key, generator, self.is_transpose, target)
         groups = self.in_channels if self._channelwise else 1
+        kernel = (
+            kernel if kernel.ndim == 3 else kernel.reshape(generator.kernel_volume, -1, self.out_channels)
+        )
+        weight = kernel.permute(2, 0, 1)
         if generator.region_type == RegionType.HYPER_CROSS:
-            weights = kernel.reshape(generator.kernel_volume, -1, self.out_channels).movedim(-1, 0)
-            out = convolve_cross(features, *_arms(weights, generator), route, bias, groups)
+            out = convolve_cross(features, *_arms(weight, generator), route, bias, groups)
+        elif hidden is not None and groups == 1:
+            return input._like(hidden.convolved(weight, bias, route), key)
         else:
-            weight = kernel.reshape(*route.geometry.size, -1, self.out_channels).movedim(-1, 0)
             out = convolve(features, weight, route, bias=bias, groups=groups)
         return input._output(out, key)
 

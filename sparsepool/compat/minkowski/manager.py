@@ -186,7 +186,7 @@ class CoordinateManager:
         inputs, stride = self._sites(key), tuple(kernel.kernel_stride)
         if target is None and not (transposed or kernel.expand_coordinates):
             out = key if max(stride) == 1 else self._down(key, stride)
-            return Route(inputs, self._sites(out), kernel._geometry()), out
+            return Route(inputs, inputs if out is key else self._sites(out), kernel._geometry()), out
         if isinstance(target, CoordinateMapKey):
             stride = _ratio(key.stride, target.stride) if transposed else _ratio(target.stride, key.stride)
             return Route(inputs, self._sites(target), kernel._geometry(stride), transposed), target

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from sparsepool.checks import check_integer
-from sparsepool.compat.minkowski._deferred import may_defer
 from sparsepool.compat.minkowski._rows import check_rows
 from sparsepool.compat.minkowski.network import MinkowskiModuleBase
 from sparsepool.compat.minkowski.tensor import SparseTensor
@@ -31,11 +30,12 @@ class MinkowskiBatchNorm(nn.Module):
         self.bn: nn.Module = nn.BatchNorm1d(num_features, eps, momentum, affine, track_running_stats)
 
     def forward(self, input: Any) -> Any:
-        hidden, bn = check_rows(input)._still_hidden(), self.bn
+        bn: Any  # A child is slow to read as an attribute.
+        hidden, bn = check_rows(input)._still_hidden(), self._modules["bn"]
         if not is_plain_norm(bn):
             return input._like(bn(input._F))
         norm = norm_of(bn)
-        if hidden and not norm.training and may_defer(hidden.read()):
+        if hidden and not norm.training:
             return input._like(hidden.normed(norm))
         return input._like(apply_norm(input._F, norm))
 

@@ -16,24 +16,24 @@ from sparsepool.tensor import on_sites
 
 
 def _parts(tensors: Sequence[Any]) -> tuple[Any, list[Tensor]]:
-    """The first of some tensors, given one by one or in a list, and the features of all."""
+    """The first of some tensors, given one by one or in a list, and the features of all, to be read."""
     if len(tensors) == 1 and isinstance(tensors[0], list | tuple):
         tensors = tensors[0]
     if not tensors:
         raise ValueError("expected at least one tensor, got none.")
     first = check_rows(tensors[0])
-    return first, [first._aligned(x) for x in tensors]
+    return first, [first._check_rows_of(x)._read() for x in tensors]
 
 
 def cat(*sparse_tensors: Any) -> Any:
     """Join the channels of tensors with one key."""
     first, parts = _parts(sparse_tensors)
-    return first._like(torch.cat(parts, dim=1))
+    return first._output(torch.cat(parts, dim=1), first._key)
 
 
 def sum(*sparse_tensors: Any) -> Any:
     first, parts = _parts(sparse_tensors)
-    return first._like(functools.reduce(torch.add, parts))
+    return first._like(functools.reduce(torch.add, parts) if len(parts) > 1 else first._F)
 
 
 def mean(*sparse_tensors: Any) -> Any:

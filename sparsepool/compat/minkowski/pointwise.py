@@ -41,7 +41,8 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
         self.module = self.MODULE(*args, **kwargs)
 
     def forward(self, input: Any) -> Any:
-        if is_plain(module := self.module, (nn.ReLU,)):
+        module: Any = self._modules["module"]  # A child is slow to read as an attribute.
+        if is_plain(module, (nn.ReLU,)):
             return check_rows(input)._rectified(module.inplace)
         return check_rows(input)._like(module(input._F))
 
