@@ -108,6 +108,20 @@ def test_a_hooked_module_is_really_called(hooked):
     assert calls == [hooked]
 
 
+def test_a_container_really_calls_a_block_that_could_tell():
+    class Counted(sp.nn.ConvBlock):
+        def __call__(self, x):
+            calls.append("own call")
+            return super().__call__(x)
+
+    kinds, calls = (sp.nn.ConvBlock, Counted, sp.nn.ConvBlock), []
+    blocks = [kind(sp.nn.SubmanifoldConv3d(3, 3, 3), sp.nn.BatchNorm(3)) for kind in kinds]
+    blocks[0].register_forward_hook(lambda *_: calls.append("hook"))
+    blocks[2]._compiled_call_impl = lambda x: calls.append("compiled")  # what `Module.compile` sets
+    sp.nn.Sequential(*blocks)(random_tensor(50, 3, (4, 4, 4)))
+    assert calls == ["hook", "own call", "compiled"]
+
+
 def test_a_subclass_keeps_its_own_forward():
     class Muted(torch.nn.BatchNorm1d):
         def forward(self, x):

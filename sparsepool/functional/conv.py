@@ -15,7 +15,7 @@ from sparsepool.functional.derivatives import needs_gradient
 from sparsepool.functional.routes import Route
 from sparsepool.kernels import conv as ops
 from sparsepool.kernels.active_pooling import spread_groups
-from sparsepool.kernels.backends import KERNEL_DTYPES, kernels_on, serves
+from sparsepool.kernels.backends import KERNEL_DTYPES, kernels_serving
 from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.internals import in_autocast
 from sparsepool.kernels.tables import Axes, Groups
@@ -78,8 +78,7 @@ def convolve(
                     features, weight, bias, residual, norm_weight, norm_bias, (planned, norm, relu)
                 )
         elif norm is not None and not norm.training:
-            if planned.table is not None and serves(features):
-                kernels = kernels_on(features)
+            if planned.table is not None and (kernels := kernels_serving(features)):
                 return ops.dense(kernels, features, weight, planned.table, False, bias, norm, residual, relu)
             return _noted(outputs, ops.conv_norm(features, weight, bias, residual, norm, planned.links, relu))
     out = ops.conv(features, weight, bias, planned.links, groups, False)
@@ -112,7 +111,7 @@ def _over_repeats(
 def in_computed_type(features: Tensor, weight: Tensor) -> Tensor:
     """The kernels round the weight to the features' type."""
     dtype, is_cuda = features.dtype, features.is_cuda
-    if not (is_cuda and weight.is_cuda and weight.get_device() == features.get_device()):
+    if not (is_cuda and weight.get_device() == features.get_device()):
         check_device("weight", weight, "x", features)
     if is_cuda and weight.dtype is dtype and not in_autocast():
         return features

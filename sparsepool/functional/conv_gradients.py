@@ -14,7 +14,7 @@ from sparsepool.functional.derivatives import by_recomputing, derivative
 from sparsepool.functional.meetings import admit_conv, hand_on, meet
 from sparsepool.kernels import batch_norm as norms
 from sparsepool.kernels import conv as ops
-from sparsepool.kernels.backends import kernels_on, serves
+from sparsepool.kernels.backends import kernels_on, kernels_serving
 from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.internals import direct_apply, free_saved_tensors
 from sparsepool.kernels.padding import branch
@@ -113,7 +113,7 @@ class _ConvBlock(torch.autograd.Function):
         norm_bias: Tensor | None,
         settings: tuple[Plan, Norm | None, bool],
     ) -> Tensor:
-        (planned, norm, relu), kernels = settings, kernels_on(features) if serves(features) else None
+        (planned, norm, relu), kernels = settings, kernels_serving(features)
         ctx.settings = settings
         admit_conv(ctx, features)
         if planned.table is None or kernels is None:
@@ -134,7 +134,7 @@ class _ConvBlock(torch.autograd.Function):
     def backward(ctx: Any, grad: Any) -> tuple:
         features, weight, bias, _, _, *for_norm = ctx.saved_tensors
         ((links, _, reverse, pairs), norm, relu), needs = ctx.settings, ctx.needs_input_grad
-        kernels = kernels_on(grad) if serves(grad) and not (torch.is_grad_enabled() or tracing()) else None
+        kernels = None if torch.is_grad_enabled() or tracing() else kernels_serving(grad)
         norm_grads: Sequence[Tensor | None] = None, None, None
         if norm is not None:
             sums, norm_weight, norm_bias, *records = for_norm

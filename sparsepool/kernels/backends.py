@@ -153,6 +153,16 @@ def kernels_on(tensor: Tensor) -> Kernels:
     return _bind("cuda", gpu, current_stream_handle(gpu), workers, gpu == current_gpu())
 
 
+def kernels_serving(tensor: Tensor) -> Kernels | None:
+    """`kernels_on(tensor)` if it is served. Each layer asks, so on a GPU it is one call."""
+    if not tensor.is_cuda or dispatch_modes():
+        return kernels_on(tensor) if serves(tensor) else None
+    gpu = tensor.get_device()
+    if switches.portable or tensor.dtype not in _SERVED_DTYPES or not _serves_gpu(gpu):
+        return None
+    return _bind("cuda", gpu, current_stream_handle(gpu), switches.multiprocessors, gpu == current_gpu())
+
+
 def capture_id(gpu: int) -> Any:
     """What tells the CUDA graph that is being captured from every other."""
     return _load("cuda").capture_id(current_stream_handle(gpu)) if _serves_gpu(gpu) else object()

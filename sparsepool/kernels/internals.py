@@ -84,6 +84,7 @@ _saving_hooks = _private("torch:_C._autograd._top_saved_tensors_default_hooks", 
 _keeps_graph = _private("torch:_C._autograd._get_current_graph_task_keep_graph", None)
 _forward_mode = _module_with("torch.autograd.forward_ad", _current_level=0)
 in_autocast: Callable[[], bool] = _private("torch:_C._is_any_autocast_enabled", lambda: True)
+_module_call = _private("torch.nn:Module._wrapped_call_impl", None)
 _HOOK_KINDS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _hooks_of_all = [
     _private(f"torch.nn.modules.module:_global{kind}", {"unknown": None}) for kind in _HOOK_KINDS
@@ -187,6 +188,14 @@ def is_plain(module: Any, types: Container[type]) -> bool:
         or "forward" in own
         or any(_hooks_of_all)
     )
+
+
+def quickly(module: Any) -> Callable[..., Any]:
+    """The module or, if nobody could tell, its `forward`. Torch's call takes a sixth of a layer's time."""
+    kind = type(module)
+    if torch.compiler.is_dynamo_compiling() or kind.__call__ is not _module_call:  # Tracers replace that.
+        return module
+    return module.forward if is_plain(module, (kind,)) and module._compiled_call_impl is None else module
 
 
 def member_tables(module: nn.Module) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, int32
 
 from sparsepool.kernels import cells
-from sparsepool.kernels.backends import Kernels, kernels_on, serves
+from sparsepool.kernels.backends import Kernels, kernels_serving
 from sparsepool.kernels.indexing import positions, unsorted
 from sparsepool.kernels.internals import empty_on
 from sparsepool.kernels.operators import operator
@@ -196,8 +196,7 @@ def build_table(
     In a traced program, it comes `after` that tensor.
     """
     coords, count = search.outputs.coords, search.inputs.coords.shape[0]
-    uses_kernel = serves(coords) and not transforming() and (form != "tiles" or coords.is_cuda)
-    kernels = kernels_on(coords) if uses_kernel else None
+    kernels = None if transforming() or (form == "tiles" and not coords.is_cuda) else kernels_serving(coords)
     found = _room(
         search, form, with_pairs, kernels.empty if kernels else functools.partial(empty_on, coords.device)
     )

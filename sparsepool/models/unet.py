@@ -8,6 +8,7 @@ import torch
 
 from sparsepool import nn
 from sparsepool.checks import check_integer
+from sparsepool.kernels.internals import quickly
 from sparsepool.kernels.tracing import uses_sites
 from sparsepool.tensor import SparseTensor, cat, check_sparse, on_sites
 
@@ -36,9 +37,8 @@ class _Residual(nn.SparseModule):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         blocks: Any = self._modules  # Children are slow to read as attributes.
-        return blocks["second"](
-            blocks["first"](x), blocks["shortcut"](x) if blocks.get("shortcut") is not None else x
-        )
+        y, shortcut = quickly(blocks["first"])(x), blocks.get("shortcut")
+        return quickly(blocks["second"])(y, x if shortcut is None else quickly(shortcut)(x))
 
 
 @uses_sites

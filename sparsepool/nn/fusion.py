@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from sparsepool.functional.batch_norm import apply_norm
+from sparsepool.kernels.internals import quickly
 from sparsepool.kernels.tracing import uses_sites
 from sparsepool.nn.batch_norm import NORMS, is_plain_norm, norm_of
 from sparsepool.nn.module import is_plain
@@ -22,7 +23,7 @@ class Dialect(NamedTuple):
 
 def call(dialect: Dialect, module: nn.Module, x: Any) -> Any:
     if not isinstance(x, dialect.tensor) or dialect.takes_tensor(module):
-        return module(x)
+        return quickly(module)(x)
     return dialect.with_features(x, module(x.features))  # type: ignore[attr-defined]
 
 

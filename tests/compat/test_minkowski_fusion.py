@@ -43,6 +43,7 @@ def run_program(seed, device):
     rng, tensors, taken = random.Random(seed), [scan(device)], []
     conv = ME.MinkowskiConvolution(4, 4, 3, bias=seed % 2, dimension=2).to(device).requires_grad_(False)
     norm = ME.MinkowskiBatchNorm(4, affine=seed % 3 > 0).to(device).eval().requires_grad_(False)
+    norm.bn.running_mean.normal_()  # Or `norm(x) - x` would be rounding alone.
     steps = [
         *[lambda x, _: conv(x), lambda x, _: norm(x), lambda x, _: norm(conv(x))] * 2,
         lambda x, _: ME.MinkowskiReLU(inplace=True)(x),
