@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +19,8 @@ from .segmenter import Segmenter
 from .settings import Inference
 from .tiles import tiles
 from .units import conversion, parse_units
+
+Item = TypeVar("Item")
 
 _TRIAL_POINTS = 50_000
 _CLEARLY = 1.2  # times the surprise. Most runs are in metres, so a near tie goes to those.
@@ -39,10 +43,22 @@ def by_tile(
     fitted = fit_scan(model, scan, inference.run_unit)
     voxel_size = model.description.voxel_size / fitted.scale[0]  # in the scan's own unit
     model.eval()
-    for rows, core in tiles(scan.points, inference.tile_points, voxel_size):
-        probabilities = _probabilities(model, fitted.apply(scan.take(rows)), dtype, inference.votes)
-        kept = np.flatnonzero(core)
-        yield rows[kept], probabilities.index_select(0, torch.from_numpy(kept).to(probabilities.device))
+    parts = (
+        (fitted.apply(scan.take(rows)), rows[core], np.flatnonzero(core))
+        for rows, core in tiles(scan.points, inference.tile_points, voxel_size)
+    )
+    for part, rows, kept in one_ahead(parts) if next(model.parameters()).is_cuda else parts:
+        probabilities = _probabilities(model, part, dtype, inference.votes)
+        yield rows, probabilities.index_select(0, torch.from_numpy(kept).to(probabilities.device))
+
+
+def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """A thread makes the next item while the caller works on this one. No item may be None."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
 
 
 def fit_scan(model: Segmenter, scan: Scan, run_unit: str | None = None) -> Fit:

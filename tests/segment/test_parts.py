@@ -1,3 +1,4 @@
+import threading
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from sparsepool.data import SCANNET20, Classes
 from sparsepool.segment import augment
 from sparsepool.segment.class_list import parse_list, settle
 from sparsepool.segment.from_data import class_weights, find_voxel_size
+from sparsepool.segment.labelling import one_ahead
 from sparsepool.segment.optimizing import make_optimizer, set_step
 from sparsepool.segment.outputs import output_paths
 from sparsepool.segment.recipe import UNET34, Recipe
@@ -43,6 +45,23 @@ def test_tiles_are_small_and_label_each_point_once(points, voxel_size):
     found = list(tiles(points, 3000, voxel_size))
     assert max(len(rows) for rows, _ in found) <= 3000
     assert sorted(np.concatenate([rows[core] for rows, core in found])) == list(range(len(points)))
+
+
+def test_a_thread_makes_one_item_ahead_and_passes_its_error_on():
+    made = []
+
+    def items():
+        for item in range(3):
+            made.append(threading.get_ident())
+            yield item
+        raise ValueError("damaged")
+
+    ahead = one_ahead(items())
+    for expected in range(3):
+        assert next(ahead) == expected and len(made) <= expected + 2
+    assert threading.get_ident() not in made
+    with pytest.raises(ValueError, match="damaged"):
+        next(ahead)
 
 
 def test_tile_has_a_margin_around_its_core():
