@@ -23,6 +23,7 @@ from sparsepool.compat import minkowski as ME
 from sparsepool.compat import sparseconvnet as scn
 from sparsepool.compat import spconv
 from sparsepool.compat.minkowski.modules.resnet_block import BasicBlock
+from sparsepool.data import synthetic_room
 from sparsepool.graphs.replay import Replay
 
 
@@ -220,6 +221,28 @@ def test_the_same_scans_give_the_same_bits(device):
             yield from (out, *torch.autograd.grad(out.sin().sum(), [x.features, *graphed.parameters()]))
 
     assert all(map(torch.equal, bits(), bits()))
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_kernels_that_share_a_multiprocessor_give_the_same_bits_at_every_replay():
+    """Each input gradient runs beside a weight gradient, and at this size Hopper's copy engine feeds it."""
+    points = torch.from_numpy(synthetic_room(0).points).float().cuda()
+    coords = sp.voxelize(points, points, 0.02).tensor.coords[:66_000]
+    x = sp.SparseTensor(torch.randn(66_000, 64, device="cuda"), coords)
+    blocks = [
+        sp.nn.ConvBlock(sp.nn.SubmanifoldConv3d(64, 64, 3, bias=False), sp.nn.BatchNorm(64))
+        for _ in range(20)
+    ]
+    graphed = sp.graphed(sp.nn.Sequential(*blocks).cuda())
+
+    def gradient():
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = graphed(x).features.float().square().mean()
+        return torch.autograd.grad(loss, blocks[0].conv.weight)[0]
+
+    first = gradient()
+    assert sum(not torch.equal(gradient(), first) for _ in range(1000)) == 0
 
 
 def test_our_layers_give_the_plain_bits_whatever_came_before(device):

@@ -144,7 +144,7 @@ __global__ void __launch_bounds__((1 + kResidency<M, N>.groups) * kWarpgroup, kR
   extern __shared__ __align__(1024) char stages[];
   auto& control = *reinterpret_cast<Control<N>*>(stages + plan.stages * plan.stage_bytes);
   const Ring ring(stages, plan.stages, plan.stage_bytes, control.barriers,
-                  {/*stores=*/false, /*loads=*/sizeof(typename M::T) == 4});
+                  {/*stores=*/false, /*loads=*/sizeof(typename M::T) == 4, /*engine=*/weights.exists});
   await_predecessor();
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {

@@ -80,6 +80,7 @@ class Ring {
   struct Use {
     bool stores;  // The producer also writes with plain stores, and so calls `pass_stored`.
     bool loads;   // The consumers read with loads of their own, not by wgmma alone.
+    bool engine;  // The copy engine brings some of each stage, so one thread calls `expect_bytes`.
   };
 
   // For a whole block, whose first warpgroup is the producer.
@@ -91,7 +92,7 @@ class Ring {
         lanes_arrive_(use.loads && kCopiesAreAsynchronous) {
     if (threadIdx.x < stages) {
       Barrier{shared_address(barriers.full + threadIdx.x)}.expect(Barrier::kArrivalsAfterCopies +
-                                                                  use.stores * kWarpgroup / 32);
+                                                                  use.stores * kWarpgroup / 32 + use.engine);
       Barrier{shared_address(barriers.empty + threadIdx.x)}.expect((blockDim.x - kWarpgroup) /
                                                                    (lanes_arrive_ ? 1 : 32));
     }
@@ -104,8 +105,10 @@ class Ring {
 
   __device__ void await_empty() const { empty().await(lap_ ^ 1); }
   // On Hopper: the copy engine brings so many of the stage's bytes. Returns the barrier for it to tell.
+  // This must count as an arrival. If it did not, the copies' arrivals could end the phase before it.
   __device__ uint32_t expect_bytes(uint32_t bytes) const {
-    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(full().address), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full().address), "r"(bytes)
+                 : "memory");
     return full().address;
   }
   __device__ void pass_stored() const { arrive_as_warp(full()); }
