@@ -67,6 +67,17 @@ def memory() -> str:
     return table(["Workload", "Peak in training", "Peak in inference", "First training step"], rows)
 
 
+def graphed() -> str:
+    results, rows = {(row["workload"], row["library"]): row for row in load("graphed-cuda")["rows"]}, []
+    for workload in dict.fromkeys(name for name, _ in results):
+        ours, plain, peer = (results[workload, name] for name in ("graphed", "sparsepool", "spconv"))
+        times = [against(ours[mode]["ms"], peer[mode]["ms"]) for mode in MODES]
+        without = " / ".join(f"{plain[mode]['ms']:.1f}" for mode in MODES)
+        peaks = " / ".join(f"{ours[mode]['MiB'] / plain[mode]['MiB']:.2f}" for mode in MODES)
+        rows.append([workload, *times, f"{without} ms", peaks])
+    return table(["Workload", *MODES.values(), "Not graphed", "Memory, as a share of that"], rows)
+
+
 def cards() -> str:
     results = {(row["plan"], row["precision"]): row for row in load("cards-cuda")["rows"]}
     peer, rows = results.pop(("spconv", "float16")), []
@@ -161,6 +172,7 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "stand-in": lambda: comparison(
         ("", "stand-in", {}, {}), (", 2% repeated", "stand-in", {"repeated_rows": 0.02}, {})
     ),
+    "graphed": graphed,
     "cards": cards,
     "memory": memory,
     "layers": layers,

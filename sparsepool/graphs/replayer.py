@@ -33,8 +33,9 @@ class _UnsuitedError(Exception):
 
 
 class Replayer:
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self._lock, self._misses = model, threading.Lock(), 0
+    def __init__(self, model: nn.Module, *, warns: bool = True) -> None:
+        self.model, self._lock, self._misses, self._warns = model, threading.Lock(), 0, warns
+        self.growths = 0  # How often levels have got new room.
         self._replays: list[tuple[Hashable, Replay]] = []  # The last used first.
         self._graphs: dict[torch.device, CudaGraphs] = {}
         self._backward: Callable[[], Backward | None] = lambda: None
@@ -61,7 +62,7 @@ class Replayer:
 
     def _miss(self, what: str) -> None:
         self._misses += 1
-        if self._misses == _PATIENCE:
+        if self._warns and self._misses == _PATIENCE:
             warnings.warn(
                 f"sparsepool.graphed has gained nothing in {_PATIENCE} calls. The last {what}.", stacklevel=2
             )
@@ -106,6 +107,7 @@ class Replayer:
                 for _, each in self._replays:
                     each.release()
             replay.enlarge(call)
+            self.growths += 1
         if replay.levels.are_small():
             raise _UnsuitedError("a level has under two sites")
         if replay.is_captured:

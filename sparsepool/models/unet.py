@@ -91,8 +91,8 @@ class UNet(nn.SparseModule):
         y, skips = self.stem(_without_edges(x)), []
         for down, encoder in zip(self.down, self.encoder, strict=True):
             skips.append(y)
-            y = encoder(down(y))
+            y = quickly(encoder)(quickly(down)(y))
         for up, decoder in zip(self.up, self.decoder, strict=True):
-            y = cat([up(y), skips.pop()])
-            y = decoder(y)
+            y = cat([quickly(up)(y), skips.pop()])
+            y = quickly(decoder)(y)
         return x.with_features(self.head(y.features))

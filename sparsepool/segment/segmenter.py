@@ -1,8 +1,8 @@
 """The network, with the way from points to its features and from its logits back to the points."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from sparsepool.voxels import voxelize
 
 from .description import Description
 from .recipe import Builder
+from .replays import Replays
 from .scans import Scan
 from .surroundings import Surroundings
 
@@ -72,6 +73,7 @@ class Segmenter(torch.nn.Module):
         self.network = builder(*sizes) if builder else _unet(*sizes, description)
         if not isinstance(self.network, torch.nn.Module):
             raise ValueError(f"--model must return a torch.nn.Module, got a {type(self.network).__name__}")
+        self.replays = Replays(description.network)
 
     def features(self, batch: Batch) -> dict[str, Tensor]:
         """Each point's features, in the order of the network's channels, and all from about -1 to 1."""
@@ -103,7 +105,7 @@ class Segmenter(torch.nn.Module):
         self, points: Tensor, features: dict[str, Tensor], sample: Tensor, dtype: torch.dtype
     ) -> Tensor:
         """Each point's logits."""
-        logits, inverse = self._by_voxel(points, features, sample, dtype)
+        logits, inverse = self._by_voxel(self.replays.in_training, points, features, sample, dtype)
         # On each device, the one whose gradient adds in a fixed order.
         return logits[inverse] if logits.is_cuda else logits.index_select(0, inverse)
 
@@ -123,19 +125,26 @@ class Segmenter(torch.nn.Module):
             # Map coordinates may not fit the grid. Whole periods are taken off exactly, so the grid stays
             # anchored to the coordinates, whatever other points the scan has and in whatever order.
             batch = batch._replace(points=batch.points - (batch.points[:1] / PERIOD).floor() * PERIOD)
-            logits, inverse = self._by_voxel(batch.points, self.features(batch), batch.sample, dtype)
+            logits, inverse = self._by_voxel(
+                self.replays.in_inference, batch.points, self.features(batch), batch.sample, dtype
+            )
             vote = (logits.softmax(1) / votes).index_select(0, inverse)
             total = vote if total is None else total + vote
         assert total is not None
         return total
 
     def _by_voxel(
-        self, points: Tensor, features: dict[str, Tensor], sample: Tensor, dtype: torch.dtype
+        self,
+        call: Callable[[torch.nn.Module, SparseTensor], Any],
+        points: Tensor,
+        features: dict[str, Tensor],
+        sample: Tensor,
+        dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
         """Each voxel's logits, and each point's voxel."""
         voxels = voxelize(points, torch.cat(list(features.values()), dim=1), 1, sample)
         with torch.autocast(points.device.type, dtype, enabled=dtype != torch.float32):
-            output = self.network(voxels.tensor)
+            output = call(self.network, voxels.tensor)
         if self.description.network is None and not torch.compiler.is_compiling():
             _check_output(output, voxels.tensor, len(self.description.classes))
         return (output.features if isinstance(output, SparseTensor) else output).float(), voxels.inverse

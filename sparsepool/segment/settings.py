@@ -66,6 +66,7 @@ class Pace:
     cache: float = option(2, AMOUNT, "scans to keep in memory", "GB")
     val_every: int | None = option(None, COUNT, "between scores (a tenth of the run, at least 100)", "STEPS")
     save_every: float = option(120, AMOUNT, "between checkpoints", "SECONDS")
+    votes: int = option(1, COUNT, "average the last score over N turns of each scan", "N")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import json
 import math
 import sys
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from copy import deepcopy
 from itertools import takewhile
@@ -41,6 +41,7 @@ class Trainer:
         self.plan, self.folder, self.process = plan, folder, process
         self.model = plan.model.to(process.device)
         self.network = _distributed(self.model, process) if process.world > 1 else self.model
+        self.model.replays.labels = False  # Or a resumed run would score otherwise, in the last bits.
         self.class_weights = torch.tensor(plan.class_weights, dtype=torch.float32, device=process.device)
         self.optimizer = make_optimizer(plan.recipe, self.model)
         self.scaler = torch.amp.GradScaler(process.device.type, enabled=process.dtype == torch.float16)
@@ -49,6 +50,7 @@ class Trainer:
         self.validations: dict[int, float] = {}  # mIoU by step
         self.val_digests = [summary.digest for summary in plan.val]
         self.best: int | None = None  # the step whose weights are in runs.BEST
+        self.growths: list[int] = []  # the steps that gave the CUDA graphs their sizes
         self.signals: list[int] = []
         self.is_mid_step = False
         if resumed:
@@ -57,6 +59,7 @@ class Trainer:
             if state["scaler"]:
                 self.scaler.load_state_dict(state["scaler"])
             self.losses, self.validations = state["losses"].tolist(), state["validations"]
+            self.growths = state.get("growths", [])
             if (
                 not plan.val or state["val_digests"] == self.val_digests
             ):  # Other scans' scores do not compare.
@@ -75,7 +78,10 @@ class Trainer:
             try:
                 with naming(self.folder, "Lower --batch-size, --crop or --workers"):
                     timings = self._take_steps(pace)
-                metrics = (self._validate() if self.plan.val else {}) | {"steps": len(self.losses)}
+                metrics = self._validate() if self.plan.val else {}
+                if self.plan.val and pace.votes > 1:
+                    metrics = self._score(pace.votes) | {"votes": pace.votes}
+                metrics["steps"] = len(self.losses)
                 self._stop_if_asked()
             finally:  # Whatever ends the run, the steps taken are kept.
                 if self.process.rank == 0 and not self.is_mid_step:
@@ -97,10 +103,12 @@ class Trainer:
         """Returns the seconds that each step waited for its batch, and took in all."""
         steps, is_first = self.plan.recipe.steps, self.process.rank == 0
         val_every, timings = pace.val_every or max(steps // 10, 100), []
+        if self.growths and len(self.losses) < steps:
+            self._regrow()
         saved = asked = time.perf_counter()
         with (
             progress("training", steps, "step", done=len(self.losses), leave=True) as bar,
-            closing(self._batches(pace.workers)) as batches,
+            closing(self._batches(range(len(self.losses), steps), pace.workers)) as batches,
         ):
             for batch, target in batches:
                 arrived = time.perf_counter()
@@ -120,14 +128,16 @@ class Trainer:
                 asked = time.perf_counter()
         return timings
 
-    def _batches(self, workers: int | None) -> Generator[tuple[Batch, Tensor], None, None]:
+    def _batches(
+        self, steps: Sequence[int], workers: int | None
+    ) -> Generator[tuple[Batch, Tensor], None, None]:
         on_gpu = self.process.device.type == "cuda"
         if workers is None:  # On the CPU, workers would take cores from the kernels.
             workers = min(self.process.cores - 1, _MOST_WORKERS) if on_gpu else 0
         loader = DataLoader(
             Batches(self.plan, self.process),
             batch_size=None,
-            sampler=range(len(self.losses), self.plan.recipe.steps),
+            sampler=steps,
             num_workers=workers,
             worker_init_fn=signals.outlive_signals,
             # Forked workers share the kept scans, where others would each get a copy.
@@ -139,24 +149,37 @@ class Trainer:
                 raise item
             yield item
 
-    def _step(self, batch: Batch, target: Tensor) -> None:
-        recipe, process, step = self.plan.recipe, self.process, len(self.losses)
+    def _regrow(self) -> None:
+        """Give a resumed run's graphs the sizes that they had, so that it goes on with the same bits."""
+        state, self.is_mid_step = deepcopy(self.model.state_dict()), True
+        for step, (batch, _) in zip(self.growths, self._batches(self.growths, 0), strict=True):
+            self.model.train()(*self._inputs(batch, step))
+        self.model.load_state_dict(state)
+        self.is_mid_step = False
+
+    def _inputs(self, batch: Batch, step: int) -> tuple[Tensor, dict[str, Tensor], Tensor, torch.dtype]:
+        recipe, process = self.plan.recipe, self.process
         rng = np.random.default_rng([recipe.seed, _AUGMENT, step, process.rank])
         torch.manual_seed(rng.integers(2**63))  # for any dropout in a network of the user's
         scans = int(batch.sample[-1]) + 1
-        batch, target = batch.to(process.device), target.to(process.device)
+        batch = batch.to(process.device)
         if recipe.augment == "none":
             features = self.model.features(batch)
         else:
             batch = augment.move(batch, scans, recipe, rng)
             features = augment.tint(self.model.features(batch), batch.sample, scans, rng)
         sample = batch.sample // 2 if rng.random() < recipe.mix else batch.sample
+        return batch.points, features, sample, process.dtype
+
+    def _step(self, batch: Batch, target: Tensor) -> None:
+        recipe, process, step = self.plan.recipe, self.process, len(self.losses)
+        inputs, growths = self._inputs(batch, step), self.model.replays.growths
+        target = target.to(process.device)
 
         self.is_mid_step = True
-        self.network.train()
-        loss = loss_of(
-            recipe, self.network(batch.points, features, sample, process.dtype), target, self.class_weights
-        )
+        loss = loss_of(recipe, self.network.train()(*inputs), target, self.class_weights)
+        if self.model.replays.growths != growths:
+            self.growths.append(step)
         set_step(recipe, self.optimizer, step)
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()
@@ -176,13 +199,17 @@ class Trainer:
         if self.process.sum(np.array(len(self.signals))):
             raise KeyboardInterrupt
 
-    def _validate(self) -> dict[str, Any]:
+    def _score(self, votes: int) -> dict[str, Any]:
         summaries = takewhile(lambda _: not self.signals, self.process.share(self.plan.val))
         units = self.plan.train[0].units  # Format 1 stored none, and took the scans as they were.
-        inference = Inference(run_unit=text(units) if units else None)
+        inference = Inference(run_unit=text(units) if units else None, votes=votes)
         tally = scores.tally(self.model, (summary.scan() for summary in summaries), inference, self.process)
         self._stop_if_asked()
-        metrics, step = scores.metrics(*tally, self.model.description.classes), len(self.losses)
+        return scores.metrics(*tally, self.model.description.classes)
+
+    def _validate(self) -> dict[str, Any]:
+        """With one vote, so that all of a run's scores compare."""
+        metrics, step = self._score(1), len(self.losses)
         self.validations[step] = metrics["miou"]
         if self.best is None or metrics["miou"] >= self.validations[self.best]:
             self.best = step
@@ -205,7 +232,11 @@ class Trainer:
         }
 
     def _save(self) -> None:
-        state = {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
+        state = {
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "growths": self.growths,
+        }
         checkpoints.save(self.folder / runs.CHECKPOINT, self.model, self._history() | state)
         self.events.write(self.losses, self.validations)
 

@@ -18,6 +18,7 @@ from rooms import (
     room,
     run,
     spawn,
+    splits,
     status,
     write_kitti,
     write_pointcept,
@@ -49,6 +50,14 @@ def test_evaluate_agrees_with_training_and_with_predicted_files(trained, scannet
     predicted = np.loadtxt(tmp_path / f"{NAMES[2]}.txt")
     assert accuracy(predicted, room(2).labels, SCANNET20.ids) == voted["accuracy"] != metrics["accuracy"]
     assert imread(tmp_path / "a.png").std() > 0.05
+
+
+def test_training_may_end_on_a_score_with_votes(scannet, tmp_path, capsys):
+    run("train", *splits(scannet), *QUICK, "--steps", 20, "--votes", 3, "--out", tmp_path)
+    metrics, val = json.loads((tmp_path / "metrics.json").read_text()), scannet / "scannetv2_val.txt"
+    assert metrics["votes"] == 3
+    assert metrics["confusion"] == evaluate(capsys, tmp_path, val, "--votes", 3)["confusion"]
+    assert metrics["best"]["miou"] == evaluate(capsys, tmp_path, val)["miou"] != metrics["miou"]
 
 
 def test_tiles_give_nearly_the_labels_of_the_whole_scan(trained, tmp_path):
