@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from sparsepool.checks import FLOATS, check_channels, check_floats, check_size, check_tensor
 from sparsepool.kernels.padding import shown
@@ -160,7 +161,7 @@ class SparseTensor:
 def on_sites(features: Tensor, sites: Sites, steps: tuple[Step, ...] = ()) -> SparseTensor:
     """A tensor from parts that are known to fit."""
     x = object.__new__(SparseTensor)
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         x._sites, x._steps = sites, steps
         object.__setattr__(x, "features", features)
     else:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from sparsepool.checks import check_channels, check_number, check_vector
 from sparsepool.functional.derivatives import derivative, is_differentiated, keeps_records
@@ -20,7 +21,7 @@ def check_norm(norm: Norm, channels: int, x: Tensor) -> Norm:
     """A norm in a form that the kernels can apply to rows of `channels` that are like `x`."""
     tracked = norm.batches_tracked
     counts = tracked is None or (tracked.dtype, tracked.device, tracked.numel()) == (torch.int64, x.device, 1)
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         norm = Norm(*norm[:5], constant(norm.eps), constant(norm.momentum), *norm[7:])  # type: ignore[call-arg]
     elif counts and are_vectors(x, channels, norm[:4]):
         return norm

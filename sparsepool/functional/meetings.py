@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from sparsepool.kernels.internals import current_stream_handle, final_pass_id
 from sparsepool.kernels.tracing import between_graphs
@@ -45,7 +46,7 @@ def admit_conv(node: Any, features: Tensor, *_: object) -> None:
 
 def _this_pass() -> int:
     """Negative if the node is differentiated or traced. In a retained graph, gradients could pile up."""
-    return -1 if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() else final_pass_id()
+    return -1 if torch.is_grad_enabled() or is_dynamo_compiling() else final_pass_id()
 
 
 def _convolutions(node: Any, key: int, stream: int) -> Iterator[tuple[Meetings, Edge]]:
@@ -80,7 +81,7 @@ def meet(node: Any, gradient: Callable[[Tensor | None], Tensor]) -> Tensor | Non
     """What a convolution's node returns for its features. `gradient(added)` computes that, plus `added`."""
     if not getattr(node, "meetings", None):
         return gradient(None)
-    if torch.compiler.is_dynamo_compiling():  # It may have passed over the node that arranged one.
+    if is_dynamo_compiling():  # It may have passed over the node that arranged one.
         return between_graphs(meet, node, gradient)
     if (meeting := node.meetings.pop(final_pass_id(), None)) is None:
         return gradient(None)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -193,7 +194,7 @@ def is_plain(module: Any, types: Container[type]) -> bool:
 def quickly(module: Any) -> Callable[..., Any]:
     """The module or, if nobody could tell, its `forward`. Torch's call takes a sixth of a layer's time."""
     kind = type(module)
-    if torch.compiler.is_dynamo_compiling() or kind.__call__ is not _module_call:  # Tracers replace that.
+    if is_dynamo_compiling() or kind.__call__ is not _module_call:  # Tracers replace that.
         return module
     return module.forward if is_plain(module, (kind,)) and module._compiled_call_impl is None else module
 

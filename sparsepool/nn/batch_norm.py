@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from sparsepool.checks import check_dtype, check_integer, check_module, check_number
@@ -180,7 +181,7 @@ def norm_of(module: nn.Module) -> Norm:
     """What a norm of ours or of torch's would compute with now."""
     state: Any = module._modules.get("state", module)
     buffers, (weight, bias) = state._buffers, weight_and_bias(state)
-    read = constant_in if torch.compiler.is_dynamo_compiling() else getattr
+    read = constant_in if is_dynamo_compiling() else getattr
     mean, variance, eps = buffers["running_mean"], buffers["running_var"], read(state, "eps")
     if not (module.training and state.training):
         return Norm(weight, bias, mean, variance, None, eps, 0.0, mean is None)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
+from torch.compiler import is_dynamo_compiling
 
 from sparsepool.checks import INT32, check_integer
 from sparsepool.kernels.tables import Axes, Geometry
@@ -56,7 +56,7 @@ def layer_geometry(build: Callable[..., Geometry], *sizes: Any) -> Geometry:
 
     Checking them again takes longer than launching the kernel, and a model has only a few.
     """
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return build(*sizes)
     try:
         return _known.get(sizes) or _known.setdefault(sizes, build(*sizes))
