@@ -13,6 +13,7 @@ import sparsepool
 from sparsepool.data import SCANNET20, Cloud, synthetic_room, write_scannet
 from sparsepool.segment import runs
 from sparsepool.segment.cli import main
+from sparsepool.segment.training import Trainer
 
 NAMES = ["scene0000_00", "scene0001_00", "scene0002_00"]
 QUICK = ["--model", "tiny", "--voxel-size", 0.25, "--batch-size", 2, "--workers", 0]
@@ -108,3 +109,12 @@ def output(*words, processes=1):
 def same_weights(first, second):
     ours, theirs = runs.read(first).weights, runs.read(second).weights
     return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def interrupt_at(monkeypatch, step):
+    def interrupted(self, *batch, original=Trainer._step):
+        if len(self.losses) == step:
+            raise KeyboardInterrupt
+        original(self, *batch)
+
+    monkeypatch.setattr(Trainer, "_step", interrupted)

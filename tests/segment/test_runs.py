@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from rooms import QUICK, output, refusal, run, same_weights, spawn, splits, status, write_rooms
+from rooms import QUICK, interrupt_at, output, refusal, run, same_weights, spawn, splits, status, write_rooms
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from towns import TOWN, TOWN_WORDS, save, town
 
@@ -62,15 +62,6 @@ sys.exit(cli.main(sys.argv[2:]))
 
 def files(folder):
     return {path.name for path in folder.iterdir()} - {".lock"}
-
-
-def interrupt_at(monkeypatch, step):
-    def interrupted(self, *batch, original=Trainer._step):
-        if len(self.losses) == step:
-            raise KeyboardInterrupt
-        original(self, *batch)
-
-    monkeypatch.setattr(Trainer, "_step", interrupted)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
