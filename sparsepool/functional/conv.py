@@ -126,10 +126,10 @@ def in_computed_type(features: Tensor, weight: Tensor) -> Tensor:
 
 def kernel_size_of(x: SparseTensor, weight: Tensor, groups: int) -> Axes:
     """Check a weight's shape against its input."""
-    if not (isinstance(x, SparseTensor) and isinstance(weight, Tensor) and weight.dtype in FLOATS):
+    if not (isinstance(x, SparseTensor) and getattr(weight, "dtype", None) in FLOATS):
         check_sparse("x", x)
         check_floats("weight", weight)
-    shape, channels, dims = weight.shape, x.features.shape[1], x._sites.dims
+    shape, channels, dims = tuple(weight.shape), x.features.shape[1], x._sites.dims
     if len(shape) != dims + 2 or shape[-1] * groups != channels or shape[0] % groups or 0 in shape:
         raise ValueError(
             f"weight is {list(shape)}, but x has {dims} axes and {channels} channels; expected "
@@ -137,7 +137,7 @@ def kernel_size_of(x: SparseTensor, weight: Tensor, groups: int) -> Axes:
             + f" with out a multiple of {groups}" * (groups > 1)
             + "."
         )
-    return tuple(shape)[1:-1]
+    return shape[1:-1]
 
 
 def _size_and_groups(x: SparseTensor, weight: Tensor, groups: int) -> tuple[Axes, int]:

@@ -11,7 +11,7 @@ from sparsepool.functional import routes
 from sparsepool.functional.conv import convolve, kernel_size_of
 from sparsepool.functional.routes import Route
 from sparsepool.kernels.batch_norm import Norm
-from sparsepool.kernels.tables import Geometry
+from sparsepool.kernels.tables import Axes, Geometry
 from sparsepool.kernels.tracing import uses_sites
 from sparsepool.nn.module import SparseModule, weight_and_bias
 from sparsepool.rules.geometry import Sizes, layer_geometry, strided_geometry, submanifold_geometry
@@ -27,7 +27,7 @@ def residual_on(sites: Sites, residual: SparseTensor, channels: int) -> Tensor:
     return features
 
 
-def _geometry_of(layer: Any, size: tuple[int, ...]) -> Geometry:
+def _geometry_of(layer: Any, size: Axes) -> Geometry:
     return layer_geometry(strided_geometry, len(size), size, layer.stride, layer.padding, layer.dilation)
 
 
@@ -66,7 +66,7 @@ class Convolution(SparseModule):
         if self.bias is not None:
             nn.init.uniform_(self.bias, -bound, bound)
 
-    def _route(self, x: SparseTensor, size: tuple[int, ...]) -> Route:
+    def _route(self, x: SparseTensor, size: Axes, target: SparseTensor | None) -> Route:
         raise NotImplementedError
 
     @uses_sites
@@ -79,10 +79,10 @@ class Convolution(SparseModule):
         norm: Norm | None = None,
         residual: SparseTensor | None = None,
         relu: bool = False,
-        *route_arguments: Any,
+        target: SparseTensor | None = None,
     ) -> SparseTensor:
         (weight, bias), groups = weight_and_bias(self), self.groups
-        route = self._route(x, kernel_size_of(x, weight, groups), *route_arguments)
+        route = self._route(x, kernel_size_of(x, weight, groups), target)
         added = None if residual is None else residual_on(route.outputs, residual, weight.shape[0])
         out = convolve(
             x.features, weight, route, bias=bias, groups=groups, norm=norm, residual=added, relu=relu
@@ -115,7 +115,7 @@ class _SubmanifoldConv(Convolution):
         super().__init__(in_channels, out_channels, kernel_size, groups, bias, device, dtype)
         self.dilation = submanifold_geometry(self._dims, kernel_size, dilation).dilation
 
-    def _route(self, x: SparseTensor, size: tuple[int, ...]) -> Route:
+    def _route(self, x: SparseTensor, size: Axes, target: SparseTensor | None) -> Route:
         return routes.submanifold_route(
             x, layer_geometry(submanifold_geometry, len(size), size, self.dilation)
         )
@@ -144,7 +144,7 @@ class _Conv(Convolution):
         geometry = strided_geometry(self._dims, kernel_size, stride, padding, dilation)
         _, self.stride, self.padding, self.dilation = geometry
 
-    def _route(self, x: SparseTensor, size: tuple[int, ...]) -> Route:
+    def _route(self, x: SparseTensor, size: Axes, target: SparseTensor | None) -> Route:
         return routes.strided_route(x, _geometry_of(self, size))
 
 
@@ -164,7 +164,7 @@ class _InverseConv(Convolution):
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, groups, bias, device, dtype)
 
-    def _route(self, x: SparseTensor, size: tuple[int, ...]) -> Route:
+    def _route(self, x: SparseTensor, size: Axes, target: SparseTensor | None) -> Route:
         return routes.inverse_route(x, size)
 
 
@@ -193,12 +193,12 @@ class _ConvTranspose(Convolution):
         _, self.stride, self.padding, self.dilation = geometry
         self.output_padding = routes.check_output_padding(output_padding, geometry)
 
-    def _route(self, x: SparseTensor, size: tuple[int, ...], target: SparseTensor | None = None) -> Route:
+    def _route(self, x: SparseTensor, size: Axes, target: SparseTensor | None) -> Route:
         return routes.transposed_route(x, _geometry_of(self, size), self.output_padding, target)
 
     @uses_sites
     def forward(self, x: SparseTensor, target: SparseTensor | None = None) -> SparseTensor:
-        return self._fused(x, None, None, False, target)
+        return self._fused(x, target=target)
 
 
 class SubmanifoldConv1d(_SubmanifoldConv):
