@@ -101,7 +101,7 @@ def splat(grad: Tensor, weights: Tensor, corners: Tensor, rows: int) -> Tensor:
 @operator(fake=lambda values, grad, corners: values.new_empty(corners.shape))
 def corner_products(values: Tensor, grad: Tensor, corners: Tensor) -> Tensor:
     """`[P, 2^D]`: the dot product of each corner's values with its point's row of `grad`."""
-    padded = torch.nn.functional.pad(values, (0, 0, 1, 0))
+    padded = torch.cat([values.new_zeros((1, values.shape[1])), values])  # Torch 2.4 pads no empty rows.
     chunk = _CHUNK_ELEMENTS // (corners.shape[1] * grad.shape[1] + 1) + 1
     parts = zip(corners.split(chunk), grad.split(chunk), strict=True)
     products = torch.cat([(padded[some + 1] * rows[:, None]).sum(2) for some, rows in parts])

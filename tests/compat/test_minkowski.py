@@ -173,6 +173,7 @@ def test_a_network_follows_float64_in_float32_and_under_autocast(device):
     assert_close(half, expected, torch.bfloat16)  # Nine layers, each of which rounds to float16.
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="one graph needs torch 2.11")
 def test_a_network_compiles_as_one_graph():
     net = network().eval()
 
