@@ -38,9 +38,14 @@ def gathered(matrix: Tensor, rows: Tensor) -> Tensor:
     return torch.nn.functional.embedding(rows, matrix)
 
 
+def after_zeros(values: Tensor) -> Tensor:
+    """A row of zeros, and then `values`. Torch 2.4's `pad` would refuse rows without channels."""
+    return torch.cat([values.new_zeros((1, *values.shape[1:])), values])
+
+
 def rows_or_zeros(values: Tensor, rows: Tensor) -> Tensor:
     """`values[rows]`, with zeros where a row is -1."""
-    return torch.cat([values.new_zeros((1, *values.shape[1:])), values])[rows.long() + 1]
+    return after_zeros(values)[rows.long() + 1]
 
 
 def refusing(faults: Tensor, integers: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsepool.kernels import cells
-from sparsepool.kernels.indexing import refusing, rows_or_zeros
+from sparsepool.kernels.indexing import after_zeros, refusing, rows_or_zeros
 from sparsepool.kernels.operators import operator
 from sparsepool.kernels.tables import Sorted
 from sparsepool.kernels.tracing import transforming
@@ -101,7 +101,7 @@ def splat(grad: Tensor, weights: Tensor, corners: Tensor, rows: int) -> Tensor:
 @operator(fake=lambda values, grad, corners: values.new_empty(corners.shape))
 def corner_products(values: Tensor, grad: Tensor, corners: Tensor) -> Tensor:
     """`[P, 2^D]`: the dot product of each corner's values with its point's row of `grad`."""
-    padded = torch.cat([values.new_zeros((1, values.shape[1])), values])  # Torch 2.4 pads no empty rows.
+    padded = after_zeros(values)
     chunk = _CHUNK_ELEMENTS // (corners.shape[1] * grad.shape[1] + 1) + 1
     parts = zip(corners.split(chunk), grad.split(chunk), strict=True)
     products = torch.cat([(padded[some + 1] * rows[:, None]).sum(2) for some, rows in parts])
