@@ -6,6 +6,8 @@ import pytest
 import torch
 from sites import random_tensor
 from tolerance import assert_close
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -86,6 +88,22 @@ def test_autograd_has_no_sum_left(where, way, mode):
         (actual,) = torch.autograd.grad(block(x).features, x.features, grad)
     assert sums.count == WAYS[way][1]
     assert_close(actual, by_autograd(block, x, grad))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older compilers break the graph")
+@pytest.mark.parametrize("way", ["identity", "shortcut", "twice"])
+def test_a_compiled_backward_has_no_sum_left(way):
+    (block, x, grad), sums = setup(way, "cpu"), []
+
+    def count(program, _):
+        sums.extend(program.graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor))
+        return make_boxed_func(program)
+
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=lambda program, _: make_boxed_func(program), bw_compiler=count)
+    out = torch.compile(block, fullgraph=True, backend=backend)(x).features
+    assert_close(torch.autograd.grad(out, x.features, grad)[0], by_autograd(block, x, grad))
+    assert len(sums) == WAYS[way][1]
 
 
 @pytest.mark.parametrize("way", ["identity", "shortcut"])

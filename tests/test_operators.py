@@ -40,6 +40,23 @@ class Calls(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
+def calls_of_compiled_programs(others):
+    features, *rest = others["conv_norm"]
+    rows, grad, like, *links, _ = others["conv_weight_grad"]
+    moments, count = torch.rand(3, 4, device=rows.device) + 2, rows.new_zeros((), dtype=torch.int64)
+    return {
+        "conv_of_parts": (*features.tensor_split([1], 1), *rest),
+        "weight_grad_of_parts": (
+            rows,
+            rows,
+            grad,
+            like.new_empty(*like.shape[:-1], 2 * rows.shape[1]),
+            *links,
+        ),
+        "track_moments": (moments, None, None, moments[1] * 2, moments[2] * 2, count, 0.0, 0.1, True, "", -1),
+    }
+
+
 @pytest.fixture(scope="module", params=WHERE)
 def calls(request):
     torch.manual_seed(0)
@@ -53,7 +70,7 @@ def calls(request):
         x, weight = line([[1, 2], [3, 4]], where), torch.ones(2, device=where, requires_grad=True)
         sp.functional.softmax_focal_loss(x, x.coords[:, 1], weight=weight)
         sp.functional.interpolate(x, weight[:, None]).sum().backward()
-    return calls.arguments
+    return calls.arguments | calls_of_compiled_programs(calls.arguments)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="older compilers break the graph")

@@ -131,7 +131,6 @@ def test_every_part_has_a_level():
 def test_importing_needs_torch_and_numpy_alone_and_does_not_start_cuda():
     script = """
 import sys, numpy, torch
-import torch.utils.checkpoint  # In torch 2.4 this loads sympy, which torch itself requires.
 before = set(sys.modules)
 import sparsepool
 added = {name.partition(".")[0] for name in set(sys.modules) - before}

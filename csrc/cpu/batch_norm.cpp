@@ -97,21 +97,6 @@ unsigned load_bits(const uint8_t* row, unsigned c, int lanes) {
   return bytes[0] >> c % 8 | (lanes > 8 ? bytes[1] << 8 : 0);
 }
 
-void update_running_statistics(const BatchNormArgs& args) {
-  const Norm& norm = args.norm;
-  const int channels = args.channels;
-  if (!args.batches_tracked || !norm.moments || channels == 0 || norm.moments[0] <= 1) return;
-  const int64_t batches = ++*args.batches_tracked;
-  const double share = args.momentum < 0 ? 1.0 / batches : args.momentum, count = norm.moments[0];
-  const auto move = [&](const Floats& running, int c, double target) {
-    write(running, c, (1 - share) * read(running, c) + share * target);
-  };
-  for (int c = 0; c < channels; ++c) {
-    move(norm.running_mean, c, norm.moments[channels + c]);
-    move(norm.running_var, c, norm.moments[2 * channels + c] * count / (count - 1));
-  }
-}
-
 // The interface's g and n.
 template <typename T>
 __attribute__((always_inline)) inline Factors load_backward(const NormBackward& from, const Normalizer& norm,
@@ -201,9 +186,25 @@ void batch_moments(const BatchMomentsArgs& padded, const Launch& launch) {
   with_type(args.dtype, [&](auto zero) { find_moments<decltype(zero)>(args, launch); });
 }
 
+void track_moments(const TrackMomentsArgs& args, const Launch&) {
+  const Norm& norm = args.norm;
+  const int channels = args.channels;
+  if (channels == 0 || norm.moments[0] <= 1) return;
+  const int64_t batches = ++*args.batches_tracked;
+  const double share = args.momentum < 0 ? 1.0 / batches : args.momentum, count = norm.moments[0];
+  const auto move = [&](const Floats& running, int c, double target) {
+    write(running, c, (1 - share) * read(running, c) + share * target);
+  };
+  for (int c = 0; c < channels; ++c) {
+    move(norm.running_mean, c, norm.moments[channels + c]);
+    move(norm.running_var, c, norm.moments[2 * channels + c] * count / (count - 1));
+  }
+}
+
 void batch_norm(const BatchNormArgs& args, const Launch& launch) {
   with_type(args.dtype, [&](auto zero) { normalize<decltype(zero)>(args, launch); });
-  update_running_statistics(args);
+  if (args.batches_tracked)
+    track_moments({args.norm, args.channels, args.batches_tracked, args.momentum}, launch);
 }
 
 void batch_norm_sums(const BatchNormSumsArgs& args, const Launch& launch) {

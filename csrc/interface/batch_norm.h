@@ -29,6 +29,16 @@ struct BatchMomentsArgs {
 };
 void batch_moments(const BatchMomentsArgs& args, const Launch& launch);
 
+// If the norm's moments count over one row, its running statistics move towards them (with the unbiased
+// variance), and `batches_tracked` goes up by one.
+struct TrackMomentsArgs {
+  Norm norm;
+  int channels;
+  int64_t* batches_tracked;
+  float momentum;  // negative for the plain average of all batches
+};
+void track_moments(const TrackMomentsArgs& args, const Launch& launch);
+
 // out = relu(norm(features) + residual). NaN passes the ReLU, as in torch.
 struct BatchNormArgs {
   const void* features;
@@ -41,10 +51,8 @@ struct BatchNormArgs {
   bool relu;
   void* out;
   uint8_t* passed;  // [rows, ceil(channels / 8)], optional: a bit for each value that the ReLU let through
-  // If given, and the moments count over one row, the running statistics move towards the moments (with the
-  // unbiased variance) and this goes up by one.
-  int64_t* batches_tracked;
-  float momentum;  // negative for the plain average of all batches
+  int64_t* batches_tracked;  // If given, this does the work of `track_moments` too.
+  float momentum;
 };
 void batch_norm(const BatchNormArgs& args, const Launch& launch);
 

@@ -27,13 +27,21 @@ struct WeightStrides {
   int64_t out, offset, in;
 };
 
+// On a GPU, the last channels of the features may lie in a matrix of their own, so that a concatenation need
+// not be stored. The channels before them are then a multiple of 8.
+struct Tail {
+  const void* features;  // [rows, pitch]
+  int pitch;
+};
+
 // out[row] = epilogue(sum over offsets k of W[k] * features[neighbor of row under k]).
 // The input gradient is the same sum over the reverse table, with the weight's channels swapped.
 struct ConvArgs {
-  const void* features;  // [rows, pitch]
+  const void* features;  // [rows, pitch - tail.pitch]
   DType dtype;           // of features, out and the residual
   int64_t rows;
   int pitch;
+  Tail tail;  // optional
   int in_channels, out_channels;
   Floats weight;  // [out_channels, offsets, in_channels], rounded to `dtype` before use
   WeightStrides strides;
@@ -48,11 +56,12 @@ void conv(const ConvArgs& args, const Launch& launch);
 
 // weight_grad[:, k, :] = sum over the pairs of offset k of outer(grad[output], features[input]).
 struct ConvWeightGradArgs {
-  const void* features;  // [rows, pitch]
+  const void* features;  // [rows, pitch - tail.pitch]
   const void* grad;      // [grad_rows, grad_pitch]
   DType dtype;
   int64_t rows, grad_rows;
   int pitch, grad_pitch;
+  Tail tail;  // optional
   int in_channels, out_channels;
   Pairs pairs;
   bool tf32;

@@ -77,7 +77,10 @@ def normalize(rows: Tensor, norm: Norm, residual: Tensor | None = None, relu: bo
         return ops.batch_norm(rows, residual, norm, relu, for_backward).out
     out, moments, _, _ = ops.batch_norm(rows, residual, without_statistics(norm), relu, for_backward)
     if norm.batches_tracked is not None and moments is not None:
-        ops.track(norm, moments)
+        if is_dynamo_compiling():
+            ops.track_moments(moments.detach(), Norm(None, None, *norm[2:]))
+        else:
+            ops.track(norm, moments)
     return out
 
 

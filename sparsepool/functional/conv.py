@@ -13,6 +13,7 @@ from sparsepool.functional.batch_norm import check_norm, normalize
 from sparsepool.functional.conv_gradients import conv_block
 from sparsepool.functional.derivatives import needs_gradient
 from sparsepool.functional.routes import Route
+from sparsepool.kernels import concatenation as concatenation  # It registers its operators.
 from sparsepool.kernels import conv as ops
 from sparsepool.kernels.active_pooling import spread_groups
 from sparsepool.kernels.backends import KERNEL_DTYPES, kernels_serving
@@ -126,7 +127,7 @@ def in_computed_type(features: Tensor, weight: Tensor) -> Tensor:
 
 def kernel_size_of(x: SparseTensor, weight: Tensor, groups: int) -> Axes:
     """Check a weight's shape against its input."""
-    if not (isinstance(x, SparseTensor) and getattr(weight, "dtype", None) in FLOATS):
+    if not (isinstance(x, SparseTensor) and isinstance(weight, Tensor) and weight.dtype in FLOATS):
         check_sparse("x", x)
         check_floats("weight", weight)
     shape, channels, dims = tuple(weight.shape), x.features.shape[1], x._sites.dims

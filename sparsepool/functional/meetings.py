@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from sparsepool.kernels.internals import current_stream_handle, final_pass_id
+from sparsepool.kernels.internals import current_stream_handle, final_pass_id, is_compilers_note
 from sparsepool.kernels.tracing import between_graphs
 
 Edge = tuple[Any, int]  # A node, and which of its results.
@@ -28,7 +28,8 @@ def _stream_of(tensor: Tensor) -> int:
 
 def _register_hook(node: Any, hook: Callable) -> Any:
     """A hook must see the node's own gradients, so the node takes no part."""
-    node.stream = None
+    if not is_compilers_note(hook):
+        node.stream = None
     return super(type(node), node).register_hook(hook)
 
 

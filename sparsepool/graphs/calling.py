@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointError
 
 from sparsepool.functional.batch_norm import batch_norm
 from sparsepool.graphs.trees import Tree, put_together, take_apart
@@ -59,7 +58,11 @@ def gradients(
     try:
         with torch.autocast(outputs[0].device.type, enabled=False):
             return torch.autograd.grad(outputs, leaves, grads, allow_unused=True)
-    except CheckpointError:
+    except RuntimeError as error:
+        from torch.utils.checkpoint import CheckpointError  # On torch 2.4 this loads sympy.
+
+        if not isinstance(error, CheckpointError):
+            raise
         refuse(
             "a checkpoint computes otherwise in backward, as torch's batch norm would",
             "Use sparsepool's BatchNorm",

@@ -23,7 +23,7 @@ class Norm(NamedTuple):
     bias: Tensor | None
     running_mean: Tensor | None
     running_var: Tensor | None
-    # Given this, the running statistics move. A registered operator may not write, so it never gets one.
+    # Given this, the running statistics move. An operator with a derivative may not write, so gets none.
     batches_tracked: Tensor | None
     eps: float
     momentum: float  # Negative for the plain average of all batches.
@@ -98,6 +98,21 @@ def track(norm: Norm, moments: Tensor) -> None:
     share = norm.momentum if norm.momentum >= 0 else norm.batches_tracked.to(mean.dtype).reciprocal()
     for running, new in (norm.running_mean, mean), (norm.running_var, variance * (count / (count - 1))):
         running.copy_(torch.where(counts, (1 - share) * running.to(new.dtype) + share * new, running))
+
+
+@operator(
+    fake=lambda *_: None,
+    twin=lambda moments, norm: track(norm, moments),
+    writes=("norm_running_mean", "norm_running_var", "norm_batches_tracked"),
+)
+def track_moments(moments: Tensor, norm: Norm) -> None:
+    """`track` for a compiled program, in one launch where Inductor would take two."""
+    kernels_on(moments).track_moments(
+        norm=norm.fields(moments),
+        channels=moments.shape[1],
+        batches_tracked=norm.batches_tracked,
+        momentum=norm.momentum,
+    )
 
 
 def activate(

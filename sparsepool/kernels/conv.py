@@ -5,7 +5,7 @@ A weight is `[out, *kernel, in / groups]`, of any floating type, and is rounded 
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ _LEAST_WORK = 2**13  # However narrow its layer, an entry of a table takes as lo
 # No other layer wants the tables of a stem with more offsets than this, which outweigh all of theirs.
 _MOST_OFFSETS_KEPT = 32
 # A GPU reads rows 16 bytes at a time. With just one such read, it takes a kernel that needs a plain table.
-_ROW_MULTIPLE = 8
+ROW_MULTIPLE = 8
 
 
 class Wanted(NamedTuple):
@@ -53,7 +53,7 @@ def wanted_by(
     out_channels, in_channels, offsets = shape[0], shape[-1] * group_count, math.prod(shape[1:-1])
     if groups.is_depthwise(shape, group_count):
         return Wanted("plain", "plain" * needs[0])
-    is_stem = in_channels <= _ROW_MULTIPLE and offsets > _MOST_OFFSETS_KEPT
+    is_stem = in_channels <= ROW_MULTIPLE and offsets > _MOST_OFFSETS_KEPT
     pairs = needs[1] and dtype in KERNEL_DTYPES and not is_stem
     if not is_cuda or dtype not in KERNEL_DTYPES:
         return Wanted("plain", "plain" * needs[0], pairs)
@@ -61,8 +61,8 @@ def wanted_by(
     if rows is not None and dtype is not torch.float32:
         work = offsets * max(out_channels * shape[-1], _LEAST_WORK)
         tiles_pay = [count * work > _WORTH_OF_TILES for count in rows]
-    table = "tiles" if tiles_pay[0] and in_channels > _ROW_MULTIPLE else "" if is_stem else "plain"
-    reverse = "tiles" if tiles_pay[1] and out_channels > _ROW_MULTIPLE else "plain"
+    table = "tiles" if tiles_pay[0] and in_channels > ROW_MULTIPLE else "" if is_stem else "plain"
+    reverse = "tiles" if tiles_pay[1] and out_channels > ROW_MULTIPLE else "plain"
     return Wanted(table, reverse * needs[0], pairs)
 
 
@@ -77,7 +77,11 @@ def allows_tf32() -> bool:
 
 
 def _is_narrow(features: Tensor) -> bool:
-    return features.is_cuda and features.shape[1] <= _ROW_MULTIPLE
+    return features.is_cuda and features.shape[1] <= ROW_MULTIPLE
+
+
+def _tail_fields(tail: Tensor) -> dict:
+    return {"features": tail.contiguous(), "pitch": tail.shape[1]}
 
 
 def dense(
@@ -90,8 +94,12 @@ def dense(
     norm: Norm | None = None,
     residual: Tensor | None = None,
     relu: bool = False,
+    tail: Tensor | None = None,
 ) -> Tensor:
-    """One group's kernel, over a table of the form that it wants, with the epilogue of `conv_norm`."""
+    """One group's kernel, over a table of the form that it wants, with the epilogue of `conv_norm`.
+
+    On a GPU, the features' last channels may lie apart in a `tail`.
+    """
     shape, dtype, slots = weight.shape, features.dtype, table.slots
     (rows, pitch), outputs, inputs = features.shape, shape[0], shape[-1]
     if weight.is_contiguous():
@@ -108,7 +116,8 @@ def dense(
             features=features.contiguous(),
             dtype=dtype,
             rows=rows,
-            pitch=pitch,
+            pitch=pitch if tail is None else inputs,
+            tail=None if tail is None else _tail_fields(tail),
             out_channels=outputs,
             in_channels=inputs,
             weight=weight,
@@ -158,13 +167,11 @@ def conv(
     return groups.in_bundles(features, weight, bias, group_count, table, convolve)
 
 
-@operator(
-    fake=lambda features, weight, bias, residual, norm, links, relu: features.new_empty(
-        (links.outputs.coords.shape[0], weight.shape[0])
-    ),
-    twin=conv_twins.conv_norm,
-    standard=conv_twins.standard_conv_norm,
-)
+def fake_conv_norm(features: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    return _fake_conv(features, weight, None, others[-2], 1, False)
+
+
+@operator(fake=fake_conv_norm, twin=conv_twins.conv_norm, standard=conv_twins.standard_conv_norm)
 def conv_norm(
     features: Tensor,
     weight: Tensor,
@@ -199,7 +206,13 @@ def add_conv_grad(grad: Tensor, weight: Tensor, added: Tensor, links: Links) -> 
 
 
 def dense_weight_grad(
-    kernels: Kernels, features: Tensor, grad: Tensor, pairs: dict, shape: Axes, dtype: torch.dtype
+    kernels: Kernels,
+    features: Tensor,
+    grad: Tensor,
+    pairs: dict,
+    shape: Axes,
+    dtype: torch.dtype,
+    tail: Tensor | None = None,
 ) -> Tensor:
     """One group's kernel, with rows on both sides."""
     (rows, pitch), (grad_rows, grad_pitch), features_type = features.shape, grad.shape, features.dtype
@@ -210,7 +223,8 @@ def dense_weight_grad(
         dtype=features_type,
         rows=rows,
         grad_rows=grad_rows,
-        pitch=pitch,
+        pitch=pitch if tail is None else shape[-1],
+        tail=None if tail is None else _tail_fields(tail),
         grad_pitch=grad_pitch,
         in_channels=shape[-1],
         out_channels=shape[0],

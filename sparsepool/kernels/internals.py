@@ -5,6 +5,7 @@ A layer has about 60 microseconds of host time in inference, and each public way
 
 import functools
 import pkgutil
+import sys
 from collections.abc import Callable, Container, Iterable, Sequence
 from operator import attrgetter
 from types import SimpleNamespace
@@ -157,8 +158,34 @@ def fix_floats(fixed: bool) -> bool:
     return bool(before)
 
 
+# For an operator of torch's, what may rewrite a graph around each of its nodes. Only speed depends on them.
+REWRITES: dict[Any, Callable[[Any], None]] = {}
+
+
+def prepare_inductor() -> None:
+    """If it is in use. Importing it takes seconds."""
+    if "torch._inductor.compile_fx" in sys.modules:
+        _shorten_inductors_notes()
+        _teach_rewrites()
+
+
 @functools.cache
-def shorten_inductors_notes() -> None:
+def _teach_rewrites() -> None:
+    """They get the graph of forward and backward together, in which nothing is written in place."""
+    passes = _private("torch._inductor.fx_passes.joint_graph:patterns", None)
+    register = _private("torch._inductor.pattern_matcher:register_graph_pattern", None)
+    calls_of = _private("torch._inductor.pattern_matcher:CallFunctionVarArgs", None)
+    if None not in (passes, register, calls_of):
+        for target, rewrite in REWRITES.items():
+            register(calls_of(target), pass_dict=passes)(functools.partial(_rewrite_match, rewrite))
+
+
+def _rewrite_match(rewrite: Callable[[Any], None], match: Any, /, *_: Any, **__: Any) -> None:
+    rewrite(match.output_node())
+
+
+@functools.cache
+def _shorten_inductors_notes() -> None:
     """On first meeting an operator, it writes out every way to the inputs, which for a network has no end."""
     if "2.11" <= torch.__version__ < "2.13" and (
         issue := _private("torch._inductor.exc:OperatorIssue", None)
@@ -217,6 +244,11 @@ def hook_tables(modules: Iterable[nn.Module]) -> list[dict]:
 def has_saving_hooks() -> bool:
     """Whether what autograd saves goes through hooks, as it does inside a checkpoint."""
     return _saving_hooks(False) is not None
+
+
+def is_compilers_note(hook: Callable) -> bool:
+    """While it traces backward, it hooks every node to note a source line. That hook reads no gradient."""
+    return getattr(hook, "__module__", "") == "torch._functorch._aot_autograd.logging_utils"
 
 
 def final_pass_id() -> int:

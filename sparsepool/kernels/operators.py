@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -20,7 +20,7 @@ from sparsepool.kernels.internals import (
     empty_on_cpu,
     in_forward_mode,
     intercept,
-    shorten_inductors_notes,
+    prepare_inductor,
     uncompiled,
 )
 from sparsepool.kernels.tracing import exporting_to_onnx, tracing, transforming
@@ -48,20 +48,22 @@ def with_twin(twin: Callable[..., Result]) -> Callable[[Callable[..., Result]], 
 class Operator(Generic[Parameters, Result]):
     """`run` computes, unseen by autograd and the compilers. A call takes whichever way they need."""
 
-    def __init__(self, run: Callable[..., Result], fake: Callable, standard: Callable) -> None:
+    def __init__(
+        self, run: Callable[..., Result], fake: Callable, standard: Callable, writes: Sequence[str]
+    ) -> None:
         self.run, self._standard, self.name = run, standard, run.__name__
         self._defaults = [(name, each.default) for name, each in inspect.signature(run).parameters.items()]
         annotations = typing.get_type_hints(run)
         self.result_type = annotations.pop("return")
         self._layout, declarations = (
             schema.layout_of(annotations.values()),
-            list(schema.declared(annotations)),
+            schema.marked_written(schema.declared(annotations), writes),
         )
         self.arguments_of = schema.nester(declarations, self._layout)
         self._run_uncompiled = uncompiled(run)
         self.recorded: Callable[..., Result] = run  # See derivatives.py.
 
-        results = ", ".join("Tensor" for _ in getattr(self.result_type, "_fields", "1"))
+        results = ", ".join("Tensor" for _ in getattr(self.result_type, "_fields", "" if writes else "1"))
         _LIBRARY.define(f"{self.name}({', '.join(declarations)}) -> ({results})")
         self.registered = getattr(torch.ops.sparsepool, self.name).default
         _LIBRARY.impl(self.name, self._dispatched, "CompositeExplicitAutograd")
@@ -100,7 +102,7 @@ class Operator(Generic[Parameters, Result]):
         return schema.with_none(flat, self.result_type)
 
     def _faked(self, fake: Callable, *flat: Any) -> Any:
-        shorten_inductors_notes()
+        prepare_inductor()
         return schema.without_none(fake(*self.arguments_of(flat)), functools.partial(empty_on, "cpu"))
 
     def _dispatched(self, *flat: Any) -> Any:
@@ -112,7 +114,11 @@ class Operator(Generic[Parameters, Result]):
 
 
 def operator(
-    *, fake: Callable, twin: Callable | None = None, standard: Callable | None = None
+    *,
+    fake: Callable,
+    twin: Callable | None = None,
+    standard: Callable | None = None,
+    writes: Sequence[str] = (),
 ) -> Callable[[Callable[Parameters, Result]], Operator[Parameters, Result]]:
     """Decorates an annotated function that returns new tensors: one, or a named tuple of them.
 
@@ -120,10 +126,11 @@ def operator(
         fake: gives results of the right shapes without computing them.
         twin: computes the same in plain torch, if the function calls a kernel.
         standard: computes the same in what ONNX can express, with no host read. By default the twin.
+        writes: the tensors that it changes, by their names in the schema. It then returns nothing.
     """
 
     def decorate(run: Callable[Parameters, Result]) -> Operator[Parameters, Result]:
-        return Operator(with_twin(twin)(run) if twin else run, fake, standard or twin or run)
+        return Operator(with_twin(twin)(run) if twin else run, fake, standard or twin or run, writes)
 
     return decorate
 

@@ -1,7 +1,7 @@
 """From a function's annotations to torch's schema. A named tuple becomes one argument for each field."""
 
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,13 @@ def declared(annotations: dict[str, Any], prefix: str = "") -> Iterator[str]:
             yield from declared(typing.get_type_hints(kind), f"{prefix}{name}_")
         else:
             yield f"{_TYPES[kind]} {prefix}{name}"
+
+
+def marked_written(declarations: Iterable[str], names: Sequence[str]) -> list[str]:
+    return [
+        text.replace("Tensor", f"Tensor(a{place}!)") if text.split()[1] in names else text
+        for place, text in enumerate(declarations)
+    ]
 
 
 def layout_of(kinds: Iterable[Any]) -> tuple[Any, ...]:
@@ -77,6 +84,6 @@ def without_none(result: Any, empty: Callable[..., Tensor]) -> Any:
 
 
 def with_none(result: Any, kind: Any) -> Any:
-    if kind is Tensor:
+    if not _is_record(kind):
         return result
     return kind(*[None if part.dtype == torch.bool else part for part in result])

@@ -18,13 +18,9 @@ __device__ float typical_value(const S& strip, const BatchMomentsArgs& args) {
   return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c));
 }
 
-// It comes in a launch before `normalize`, whose blocks all read the number.
+// It comes before `track_statistics`, which reads the number for every channel.
 __device__ void count_batch(int64_t* batches_tracked, float rows) {
   if (batches_tracked && rows > 1) ++*batches_tracked;
-}
-
-__global__ void count_joined_batch(int64_t* batches_tracked, const float* moments) {
-  count_batch(batches_tracked, moments[0]);
 }
 
 template <typename S>
@@ -67,7 +63,8 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   finish_moments(S(args.channels), args, partials);
 }
 
-__device__ void track_statistics(const BatchNormArgs& args, const Moments& moments, int channel) {
+template <typename Args>
+__device__ void track_statistics(const Args& args, const Moments& moments, int channel) {
   if (moments.count <= 1) return;
   const float share = args.momentum >= 0 ? args.momentum : 1.f / *args.batches_tracked;
   const float variance = moments.variance * (moments.count / (moments.count - 1));
@@ -75,6 +72,15 @@ __device__ void track_statistics(const BatchNormArgs& args, const Moments& momen
   const float old_mean = read(norm.running_mean, channel), old_variance = read(norm.running_var, channel);
   write(norm.running_mean, channel, (1 - share) * old_mean + share * moments.mean);
   write(norm.running_var, channel, (1 - share) * old_variance + share * variance);
+}
+
+// For one block.
+__global__ void track_channels(const __grid_constant__ TrackMomentsArgs args) {
+  await_predecessor();
+  if (threadIdx.x == 0) count_batch(args.batches_tracked, args.norm.moments[0]);
+  __syncthreads();
+  for (int channel = threadIdx.x; channel < args.channels; channel += blockDim.x)
+    track_statistics(args, Moments::of(args.norm, args.channels, channel), channel);
 }
 
 HOST_DEVICE BatchMomentsArgs moments_args(const BatchNormArgs& args) {
@@ -96,7 +102,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   if (const int channel = strip.assigned_channel(); channel >= 0) {
     if (!partials) moments = Moments::of(args.norm, args.channels, channel);
     assigned = Normalizer::of(args.norm, moments, channel);
-    if (args.batches_tracked && blockIdx.y == 0) track_statistics(args, moments, channel);
+    if (partials && args.batches_tracked && blockIdx.y == 0) track_statistics(args, moments, channel);
   }
   strip.broadcast(assigned, of_channel);
 
@@ -147,9 +153,13 @@ void batch_moments(const BatchMomentsArgs& args, const Launch& launch) {
   });
 }
 
+void track_moments(const TrackMomentsArgs& args, const Launch& launch) {
+  start(track_channels, {1, 256, 0, true}, launch, args);
+}
+
 void batch_norm(const BatchNormArgs& args, const Launch& launch) {
   if (args.batches_tracked)
-    start(count_joined_batch, {1, 1}, launch, args.batches_tracked, args.norm.moments);
+    track_moments({args.norm, args.channels, args.batches_tracked, args.momentum}, launch);
   start_output(args, {}, launch);
 }
 

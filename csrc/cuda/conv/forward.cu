@@ -54,7 +54,7 @@ bool is_packed(const ConvArgs& args) {
 
 void conv(const ConvArgs& given, const Launch& launch) {
   ConvArgs args = given;
-  pad(args.features, args.pitch, args.rows, args.dtype, launch);
+  pad_features(args, launch);
   const Target target = Target::of(args, launch);
   const bool as_tf32 = args.dtype == DType::float32 && target.unit != Unit::fma;
   if (as_tf32 || !is_packed(args)) {

@@ -158,7 +158,9 @@ inline ForwardPlan plan_forward(const ConvArgs& args, const Target& target) {
   };
   plan.k_bytes = 64;
   if (round_up(row_bytes, 64) % 128 == 0 && fits(128)) plan.k_bytes = 128;
-  if (row_bytes % 192 == 0 && fits(192)) plan.k_bytes = 192;
+  // A thread's three slabs must lie in one matrix.
+  const int tail_bytes = args.tail.pitch * target.element_bytes;
+  if (row_bytes % 192 == 0 && tail_bytes % 192 == 0 && fits(192)) plan.k_bytes = 192;
   plan.stage_bytes = rows * plan.k_bytes;
   plan.stages = std::min(kMaxRingStages, room / plan.stage_bytes);
   return plan;

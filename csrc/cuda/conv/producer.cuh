@@ -20,6 +20,7 @@ constexpr int kPieceSlots = 16;  // A producer warp gathers one such piece of ea
 template <typename M, int kColumns, int kBytes>
 struct StageLayout {
   static constexpr int N = kColumns, kParts = M::kWeightParts, kWeightRows = kParts * N, kKBytes = kBytes;
+  static constexpr int kElementBytes = sizeof(typename M::T);
   static constexpr int kRowBytes = kBytes == 128 ? 128 : 64, kSlabs = kBytes / kRowBytes;
   static constexpr int kChunks = kRowBytes / 16, kRowsAtOnce = 32 / kChunks,
                        kPasses = kPieceSlots / kRowsAtOnce;
@@ -76,7 +77,11 @@ class Gather {
                        int done, uint32_t groups, const Map& map) const {
     const int byte = done + 16 * chunk();
     const bool is_inside = L::kSlabs > 1 || byte < pitch_bytes_;
-    const char* features = static_cast<const char*>(args_.features) + byte;
+    const int tail_bytes = args_.tail.pitch * L::kElementBytes, head_bytes = pitch_bytes_ - tail_bytes;
+    const bool in_tail = byte >= head_bytes;
+    const char* features = static_cast<const char*>(in_tail ? args_.tail.features : args_.features) +
+                           uint32_t(in_tail ? byte - head_bytes : byte);
+    const int row_bytes = in_tail ? tail_bytes : head_bytes;
     ring.await_empty();
 
     CopyBatch<L::kSlabs*(kFeatureCopies + kWeightCopies)> batch;
@@ -93,7 +98,7 @@ class Gather {
       const int group = i / L::kPasses, pass = i % L::kPasses, down = pass * L::kRowsAtOnce;
       const int input = rows[group].of[pass];
       copy(i, features_place_ ^ swizzled<L::kRowBytes>(down % 8, 0),
-           L::kWeightRows + group * kTileSlots + down / 8 * 8, row_address(features, input, pitch_bytes_),
+           L::kWeightRows + group * kTileSlots + down / 8 * 8, row_address(features, input, row_bytes),
            input >= 0, groups >> group & 1);
     }
     if constexpr (!std::is_same_v<Map, NoMap>) {

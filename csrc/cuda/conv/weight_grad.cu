@@ -46,7 +46,7 @@ SplitK multiply(const ConvWeightGradArgs& args, const Launch& launch) {
 
 void conv_weight_grad(const ConvWeightGradArgs& given, const Launch& launch) {
   ConvWeightGradArgs args = given;
-  pad(args.features, args.pitch, args.rows, args.dtype, launch);
+  pad_features(args, launch);
   pad(args.grad, args.grad_pitch, args.grad_rows, args.dtype, launch);
   const SplitK split_k = multiply(args, launch);
   const int turns = split_k.splits >= 8 * args.pairs.offsets ? 8 : 1, across = kAdders / turns;

@@ -124,7 +124,8 @@ class Quarter {
   float sums_[kPieces][kPieces][8] = {};
 };
 
-// Copies one operand's rows. Channels past the end stay unwritten: they reach only sums that are not stored.
+// Copies one matrix's rows. Channels outside it stay unwritten: they are another's, or reach only sums that
+// are not stored.
 template <int kCopies, typename T, int kPairs, int kPadded>
 __device__ __forceinline__ void copy_rows(CopyBatch<kCopies>& batch, T (&to)[kPairs][kPadded],
                                           const int32_t* rows, const void* matrix, int pitch,
@@ -140,7 +141,7 @@ __device__ __forceinline__ void copy_rows(CopyBatch<kCopies>& batch, T (&to)[kPa
     for (int ahead = 0; ahead < kSide; ahead += kLanes * kChunk) {
       const int index = (i * kSide + ahead * (kThreads / kLanes)) / (kChunk * kThreads);
       batch.set(index, shared_address(&to[pair][own + ahead]), from + ahead * sizeof(T), row >= 0,
-                first_channel + own + ahead < pitch);
+                uint32_t(first_channel + own + ahead) < uint32_t(pitch));
     }
   }
 }
@@ -167,10 +168,15 @@ __device__ void multiply_split(const ConvWeightGradArgs& args, const SplitK& spl
   // Where copies pass through registers, `meanwhile` covers the wait for them. Steps past the end have rows
   // of -1, and fill a stage with zeros that nothing reads.
   const auto fill = [&](uint32_t step, S& stage, auto meanwhile) {
-    CopyBatch<S::kPairs * kSide * sizeof(T) / 16 / kThreads> grad, features;
+    CopyBatch<S::kPairs * kSide * sizeof(T) / 16 / kThreads> grad, features, tail;
     const auto& rows = pairs.rows[step % Ring::kPlaces];
+    const int head_pitch = args.pitch - args.tail.pitch;
+    if (args.tail.pitch) {
+      copy_rows(tail, stage.features, rows[1], args.tail.features, args.tail.pitch, first_in - head_pitch);
+      tail.finish();
+    }
     copy_rows(grad, stage.grad, rows[0], args.grad, args.grad_pitch, first_out);
-    copy_rows(features, stage.features, rows[1], args.features, args.pitch, first_in);
+    copy_rows(features, stage.features, rows[1], args.features, head_pitch, first_in);
     look_ahead(step + ahead);
     commit_copies();
     meanwhile();

@@ -27,14 +27,18 @@ struct Shared {
 // stored.
 class Operand {
  public:
-  __device__ Operand(const void* matrix, int pitch, int first_channel, int channels)
+  // The first `skipped` of the tile's `channels` lie in another matrix.
+  __device__ Operand(const void* matrix, int pitch, int first_channel, int channels, int skipped = 0)
       : from_(static_cast<const char*>(matrix) + 2 * first_channel),
         pitch_bytes_(2 * pitch),
-        bytes_(2 * min(channels, pitch - first_channel)) {
+        bytes_(2 * max(min(channels - skipped, pitch - first_channel), 0)),
+        skipped_bytes_(2 * skipped) {
     const uint32_t addresses = reinterpret_cast<uintptr_t>(from_) | pitch_bytes_ | kLineBytes;
     const int most_skew = kLineBytes - (addresses & -addresses);
     lines_ = ceil_div(bytes_ + most_skew, kLineBytes);
   }
+
+  __device__ bool is_empty() const { return bytes_ == 0; }
 
   // A thread has four rows, 16 apart in the slabs.
   __device__ __forceinline__ void copy(uint32_t slabs, const int4& four) const {
@@ -47,8 +51,9 @@ class Operand {
       const char* row = row_address(from_, rows[i], pitch_bytes_);
       byte[i] = int(threadIdx.x % 8 * 16) - int(reinterpret_cast<uintptr_t>(row) % kLineBytes);
       from[i] = row + byte[i];
-      to[i] = slabs + (byte[i] >> 7) * kSlabBytes + 16 * i * kLineBytes +
-              swizzled<kLineBytes>(threadIdx.x / 8, byte[i] >> 4 & 7);
+      const int place = skipped_bytes_ + byte[i];
+      to[i] = slabs + (place >> 7) * kSlabBytes + 16 * i * kLineBytes +
+              swizzled<kLineBytes>(threadIdx.x / 8, place >> 4 & 7);
     }
 #pragma unroll
     for (int line = 0; line < kMostLines; ++line) {
@@ -66,12 +71,12 @@ class Operand {
 
   const char* from_;
   uint32_t pitch_bytes_, bytes_;
-  int lines_;
+  int skipped_bytes_, lines_;
 };
 
 template <int N>
-__device__ void produce(const Operand& grad, const Operand& features, const Split<kPairs>& split, Ring ring,
-                        Shared<N>& shared) {
+__device__ void produce(const Operand& grad, const Operand& features, const Operand& tail,
+                        const Split<kPairs>& split, Ring ring, Shared<N>& shared) {
   // A warp fetches the row numbers of its own 16 pairs.
   const auto look_ahead = [&](uint32_t step) {
     const int side = threadIdx.x % 32 / 16, pair = threadIdx.x / 32 * 16 + threadIdx.x % 16;
@@ -88,6 +93,7 @@ __device__ void produce(const Operand& grad, const Operand& features, const Spli
     ring.await_empty();
     grad.copy(ring.stage(), outputs);
     features.copy(ring.stage() + kOuts / kSlabChannels * kSlabBytes, inputs);
+    if (!tail.is_empty()) tail.copy(ring.stage() + kOuts / kSlabChannels * kSlabBytes, inputs);
     ring.pass_filled();
     __syncwarp();
     look_ahead(step + kStepsAhead);
@@ -126,9 +132,11 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   const int columns = ceil_div(args.pitch, width), warpgroup = warpgroup_index();
   const int first_out = blockIdx.x / columns * kOuts, first_in = blockIdx.x % columns * width;
   if (warpgroup == 0) {
+    const int head_pitch = args.pitch - args.tail.pitch, in_head = head_pitch - first_in;
     const Operand grad(args.grad, args.grad_pitch, first_out, kOuts),
-        features(args.features, args.pitch, first_in, width);
-    return produce(grad, features, split, ring, shared);
+        features(args.features, head_pitch, first_in, width),
+        tail(args.tail.features, args.tail.pitch, max(-in_head, 0), width, max(in_head, 0));
+    return produce(grad, features, tail, split, ring, shared);
   }
 
   float sums[N / 2] = {};
