@@ -117,7 +117,8 @@ def in_computed_type(features: Tensor, weight: Tensor) -> Tensor:
     if is_cuda and weight.dtype is dtype and not in_autocast():
         return features
     kind = "cuda" if is_cuda else features.device.type
-    if torch.is_autocast_enabled(kind) and dtype in KERNEL_DTYPES and weight.dtype in KERNEL_DTYPES:
+    enabled = torch.is_autocast_enabled() if is_cuda else torch.is_autocast_enabled(kind)  # A name is slow.
+    if enabled and dtype in KERNEL_DTYPES and weight.dtype in KERNEL_DTYPES:
         wanted = torch.get_autocast_dtype(kind)
         return features if dtype is wanted else features.to(wanted)
     if weight.dtype is not dtype:

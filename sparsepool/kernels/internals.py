@@ -88,7 +88,7 @@ _forward_mode = _module_with("torch.autograd.forward_ad", _current_level=0)
 in_autocast: Callable[[], bool] = _private("torch:_C._is_any_autocast_enabled", lambda: True)
 _module_call = _private("torch.nn:Module._wrapped_call_impl", None)
 _HOOK_KINDS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_hooks_of_all = [
+_hooks_of_all = _after_all, _before_all, _after_all_backward, _before_all_backward = [
     _private(f"torch.nn.modules.module:_global{kind}", {"unknown": None}) for kind in _HOOK_KINDS
 ]
 
@@ -214,7 +214,10 @@ def is_plain(module: Any, types: Container[type]) -> bool:
         or own["_backward_hooks"]
         or own["_backward_pre_hooks"]
         or "forward" in own
-        or any(_hooks_of_all)
+        or _after_all
+        or _before_all
+        or _after_all_backward
+        or _before_all_backward
     )
 
 

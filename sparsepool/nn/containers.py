@@ -39,7 +39,7 @@ class ConvBlock(SparseModule):
             return conv._fused(x, norm_of(norm), residual, self.relu)
         x = conv(x)
         added = None if residual is None else residual_on(x._sites, residual, x.features.shape[1])
-        x = fusion.call(_OURS, norm, x)
+        x = norm(x) if _is_or_has_ours(norm) else x.with_features(norm(x.features))
         features = x.features if added is None else x.features + added
         return x.with_features(features.relu() if self.relu else features)
 

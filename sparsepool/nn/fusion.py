@@ -15,35 +15,30 @@ from sparsepool.nn.module import is_plain
 class Dialect(NamedTuple):
     """What a container must know of its library's tensors and layers."""
 
-    tensor: type  # It has `features`.
+    tensor: Any  # The class. It has `features`.
     with_features: Callable[[Any, Tensor], Any]
     convolutions: Container[type]  # Each has `_fused(x, norm, residual, relu)`.
     takes_tensor: Callable[[nn.Module], bool]  # Any other module gets the features.
 
 
-def call(dialect: Dialect, module: nn.Module, x: Any) -> Any:
-    if not isinstance(x, dialect.tensor) or dialect.takes_tensor(module):
-        return quickly(module)(x)
-    return dialect.with_features(x, module(x.features))  # type: ignore[attr-defined]
-
-
 @uses_sites
 def run_in_order(dialect: Dialect, modules: Sequence[Any], x: Any) -> Any:
     pending: list[Any] = [None, None, *reversed(modules)]
+    tensor, with_features, convolutions, takes_tensor = dialect
     while len(pending) > 2:
         module = pending.pop()
-        if not isinstance(x, dialect.tensor):
+        if not isinstance(x, tensor):
             x = module(x)
             continue
         kind = type(module)
-        fuses = kind in dialect.convolutions and is_plain(module, (kind,)) and is_plain_norm(pending[-1])
+        fuses = kind in convolutions and is_plain(module, (kind,)) and is_plain_norm(pending[-1])
         if not fuses and not (kind in NORMS and is_plain_norm(module)):
-            x = call(dialect, module, x)
+            x = quickly(module)(x) if takes_tensor(module) else with_features(x, module(x.features))
             continue
         norm = norm_of(pending.pop() if fuses else module)
         relu = is_plain(pending[-1], (nn.ReLU,)) and pending.pop() is not None
         if fuses:
             x = module._fused(x, norm, None, relu)
         else:
-            x = dialect.with_features(x, apply_norm(x.features, norm, relu))  # type: ignore[attr-defined]
+            x = with_features(x, apply_norm(x.features, norm, relu))
     return x

@@ -1,9 +1,12 @@
 // Batch norm: the moments, the running statistics and the output.
 #include "cuda/batch_norm/coefficients.cuh"
 #include "cuda/batch_norm/strip.cuh"
+#include "cuda/cooperative.cuh"
 
 namespace sparsepool {
 namespace {
+
+constexpr int64_t kSmallMatrix = 1 << 24;  // values
 
 // Sums are taken around a typical value, so that squares of the mean never arise. The median of three rows
 // is typical even if one of them is not.
@@ -24,10 +27,8 @@ __device__ void count_batch(int64_t* batches_tracked, float rows) {
 }
 
 template <typename S>
-__global__ void __launch_bounds__(kMostThreads, 1)
-    sum_moments(const __grid_constant__ BatchMomentsArgs args, Partials partials, int64_t* batches_tracked) {
-  await_predecessor();
-  const S strip(args.channels);
+__device__ __forceinline__ void sum_own_rows(const S& strip, const BatchMomentsArgs& args,
+                                             const Partials& partials, int64_t* batches_tracked) {
   float typical[kStripWidth], sums[2][kStripWidth] = {};
   strip.broadcast(typical_value(strip, args), typical);
   strip.template for_each_row<8 / sizeof(typename S::T)>(
@@ -41,6 +42,13 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   strip.store_partial(partials, sums);
   if (blockIdx.y == 0 && strip.assigned_channel() == 0)
     count_batch(batches_tracked, real_rows(args.rows, args.count));
+}
+
+template <typename S>
+__global__ void __launch_bounds__(kMostThreads, 1)
+    sum_moments(const __grid_constant__ BatchMomentsArgs args, Partials partials, int64_t* batches_tracked) {
+  await_predecessor();
+  sum_own_rows(S(args.channels), args, partials, batches_tracked);
 }
 
 // The assigned channel's moments, which the first row of blocks also stores.
@@ -88,13 +96,17 @@ HOST_DEVICE BatchMomentsArgs moments_args(const BatchNormArgs& args) {
 }
 
 // Without partials, the norm has its moments already. The passes that follow a reduction run backwards: the
-// last rows are still in the cache.
+// last rows are still in the cache. A `cooperative` grid works out the partials first.
 template <typename S>
 __global__ void __launch_bounds__(kMostThreads, 1)
-    normalize(const __grid_constant__ BatchNormArgs args, Partials partials) {
+    normalize(const __grid_constant__ BatchNormArgs args, Partials partials, bool cooperative) {
   const S strip(args.channels);
   prefetch(args.norm, strip.assigned_channel());
   await_predecessor();
+  if (cooperative) {
+    sum_own_rows(strip, moments_args(args), partials, args.batches_tracked);
+    sync_grid();
+  }
   strip.clear_padding(args.out, args.rows, args.count);
   Moments moments{};
   if (partials) moments = finish_moments(strip, moments_args(args), partials);
@@ -137,10 +149,11 @@ Partials start_sums(const BatchMomentsArgs& args, int64_t* batches_tracked, cons
   return partials;
 }
 
-void start_output(const BatchNormArgs& args, const Partials& partials, const Launch& launch) {
-  const Grid grid = grid_over(args.rows, args.channels, kMostThreads, launch);
-  with_strip(args.dtype, vector_width(args.channels, args.features, args.residual),
-             [&](auto strip) { start(normalize<STRIP(strip)>, grid, launch, args, partials); });
+void start_output(const BatchNormArgs& args, const Partials& partials, const Grid& grid,
+                  const Launch& launch) {
+  with_strip(args.dtype, vector_width(args.channels, args.features, args.residual), [&](auto strip) {
+    start(normalize<STRIP(strip)>, grid, launch, args, partials, grid.cooperative);
+  });
 }
 
 }  // namespace
@@ -160,11 +173,18 @@ void track_moments(const TrackMomentsArgs& args, const Launch& launch) {
 void batch_norm(const BatchNormArgs& args, const Launch& launch) {
   if (args.batches_tracked)
     track_moments({args.norm, args.channels, args.batches_tracked, args.momentum}, launch);
-  start_output(args, {}, launch);
+  start_output(args, {}, grid_over(args.rows, args.channels, kMostThreads, launch), launch);
 }
 
 void whole_batch_norm(const BatchNormArgs& args, const Launch& launch) {
-  start_output(args, start_sums(moments_args(args), args.batches_tracked, launch), launch);
+  Grid grid = grid_over(args.rows, args.channels, kMostThreads, launch);
+  // On a small matrix a launch takes the host longer than a pass takes the GPU, unless a graph replays it.
+  // One launch and two give the same bits.
+  grid.cooperative = !args.count && args.rows * args.channels <= kSmallMatrix &&
+                     int(grid.blocks.x) <= gpu_of(launch).multiprocessors;
+  const Partials partials = grid.cooperative ? Partials::of(grid, launch)
+                                             : start_sums(moments_args(args), args.batches_tracked, launch);
+  start_output(args, partials, grid, launch);
 }
 
 }  // namespace sparsepool

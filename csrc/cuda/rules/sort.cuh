@@ -1,7 +1,7 @@
 // A stable radix sort by a cooperative grid, least digit first.
 #pragma once
 
-#include "cuda/rules/cooperative.cuh"
+#include "cuda/cooperative.cuh"
 
 namespace sparsepool {
 
