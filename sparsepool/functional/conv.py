@@ -13,7 +13,6 @@ from sparsepool.functional.batch_norm import check_norm, normalize
 from sparsepool.functional.conv_gradients import conv_block
 from sparsepool.functional.derivatives import needs_gradient
 from sparsepool.functional.routes import Route
-from sparsepool.kernels import concatenation as concatenation  # It registers its operators.
 from sparsepool.kernels import conv as ops
 from sparsepool.kernels.active_pooling import spread_groups
 from sparsepool.kernels.backends import KERNEL_DTYPES, kernels_serving

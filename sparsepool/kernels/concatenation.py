@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from sparsepool.kernels import conv
 from sparsepool.kernels.backends import kernels_on, serves
 from sparsepool.kernels.batch_norm import Norm
-from sparsepool.kernels.internals import REWRITES
+from sparsepool.kernels.internals import REWRITES, add_call
 from sparsepool.kernels.operators import Operator, operator
 from sparsepool.kernels.search import pair_fields, reading_of
 from sparsepool.kernels.tables import Links
@@ -91,17 +91,11 @@ def leave_apart(joined: Node) -> None:
         return
     if not _can_stay_apart(parts[0].meta["val"]):
         return
-    graph = joined.graph
-    for reader, (new, others) in calls.items():
-        with graph.inserting_before(reader):
-            node = graph.call_function(new.registered, tuple(new.flattened((*parts, *others))))
-        reader.replace_all_uses_with(node, propagate_meta=True)
-        node.meta["eager_input_vals"] = (
-            map_arg(node.args, lambda each: each.meta["val"]),
-            {},
-        )  # Their strides.
-        graph.erase_node(reader)
-    graph.erase_node(joined)
+    for reader, (new, others) in calls.items():  # type: ignore[misc]
+        operands = new.flattened((*parts, *others))
+        reader.replace_all_uses_with(add_call(reader, new.registered, operands, reader.meta["val"]))
+        joined.graph.erase_node(reader)
+    joined.graph.erase_node(joined)
 
 
 REWRITES[torch.ops.aten.cat.default] = leave_apart

@@ -180,6 +180,16 @@ def _teach_rewrites() -> None:
             register(calls_of(target), pass_dict=passes)(functools.partial(_rewrite_match, rewrite))
 
 
+def add_call(before: Any, target: Any, args: Sequence, result: Any) -> Any:
+    """A new node of a graph, with what Inductor must know of it. `result` is a fake."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, tuple(args))
+    fakes = torch.fx.map_arg(node.args, lambda each: each.meta["val"])
+    node.meta = {**before.meta, "val": result, "eager_input_vals": (fakes, {})}
+    node.meta.pop("unbacked_bindings", None)  # The sizes that `before` tells.
+    return node
+
+
 def _rewrite_match(rewrite: Callable[[Any], None], match: Any, /, *_: Any, **__: Any) -> None:
     rewrite(match.output_node())
 

@@ -71,7 +71,7 @@ def _sort(coords: Tensor) -> Survey:
     return Survey(ascending, order, report)
 
 
-def _checked_bounds(survey: Survey, source: Tensor) -> tuple[Tensor, Box, int]:
+def _read_bounds(survey: Survey, source: Tensor) -> tuple[Tensor, Box, int]:
     """The bounds on the CPU, their box and the number of repeats, in one read."""
     if source.dtype == torch.int32:
         bounds = survey.bounds.cpu()
@@ -107,7 +107,20 @@ def _repeats_error(survey: Survey, repeats: int) -> ValueError:
     )
 
 
-def _fake_survey(coords: Tensor, shape: Axes, batch_size: int, check: bool, allow_repeats: bool) -> Survey:
+def checked_bounds(
+    survey: Survey, source: Tensor, shape: Axes, batch_size: int, allow_repeats: bool
+) -> Tensor:
+    """Of `source`, the coordinates as they were given."""
+    if not source.shape[0]:
+        return survey.bounds.cpu()
+    bounds, box, repeats = _read_bounds(survey, source)
+    _check_inside(box, shape, batch_size)
+    if repeats and not allow_repeats:
+        raise _repeats_error(survey, repeats)
+    return bounds
+
+
+def fake_survey(coords: Tensor, shape: Axes, batch_size: int, check: bool, allow_repeats: bool) -> Survey:
     ascending = coords.new_empty(coords.shape, dtype=torch.int32)
     return Survey(ascending, ascending.new_empty(coords.shape[0]), fake_bounds(ascending, on_host=check))
 
@@ -127,7 +140,7 @@ def _standard_survey(
     return Survey(ascending, order, bounds)
 
 
-@operator(fake=_fake_survey, standard=_standard_survey)
+@operator(fake=fake_survey, standard=_standard_survey)
 def sort_sites(
     coords: Tensor, spatial_shape: Axes, batch_size: int, check: bool = True, allow_repeats: bool = False
 ) -> Survey:
@@ -143,10 +156,7 @@ def sort_sites(
     survey = _sort(narrow)
     if not check:
         return survey
-    bounds, box, repeats = _checked_bounds(survey, coords)
-    _check_inside(box, spatial_shape, batch_size)
-    if repeats and not allow_repeats:
-        raise _repeats_error(survey, repeats)
+    bounds = checked_bounds(survey, coords, spatial_shape, batch_size, allow_repeats)
     note_written(survey.coords, finished=True)
     return Survey(survey.coords, survey.order, bounds)
 

@@ -52,5 +52,6 @@ def overtake(work: Callable[[], Tensor], coords: Tensor) -> Tensor:
         result = work()
     finally:
         torch.cuda.set_stream(stream)
-    result.record_stream(stream)
+    if result.is_cuda:
+        result.record_stream(stream)
     return result

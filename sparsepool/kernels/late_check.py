@@ -1,0 +1,64 @@
+"""Under Inductor, the host read that checks the coordinates waits until the GPU has layers to run meanwhile.
+
+Those layers run as they would with `check=False`. The error comes before the program has any effect.
+"""
+
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from sparsepool.kernels import concatenation, conv, sites
+from sparsepool.kernels.internals import REWRITES, add_call
+from sparsepool.kernels.operators import operator
+from sparsepool.kernels.search import build_table
+from sparsepool.kernels.sites import Survey
+from sparsepool.kernels.streams import note_written, overtake
+from sparsepool.kernels.tables import Axes
+
+# With wrong coordinates, none of these fails or leaves its memory.
+_TRUSTING = {op.registered for op in (build_table, conv.conv, conv.conv_norm, concatenation.conv_of_parts)}
+
+
+@operator(fake=lambda coords: sites.fake_survey(coords, (), 0, False, False))
+def sort_for_late_check(coords: Tensor) -> Survey:
+    survey = sites.sort_sites.run(coords, (), 0, False, False)
+    note_written(survey.coords, finished=False)
+    return survey
+
+
+@operator(fake=lambda survey, *_: sites.fake_bounds(survey.coords))
+def check_late(
+    survey: Survey, source: Tensor, spatial_shape: Axes, batch_size: int, allow_repeats: bool, after: Tensor
+) -> Tensor:
+    """The bounds as a checked sort gives them. It comes `after` that tensor, but overtakes it on the GPU."""
+    return overtake(
+        lambda: sites.checked_bounds(survey, source, spatial_shape, batch_size, allow_repeats), survey.coords
+    ).clone()
+
+
+def check_at_first_reach(sort: Node) -> None:
+    """If nothing before that needs the check. A program that writes to a buffer must not have done so."""
+    graph, (source, shape, batch_size, check, allow_repeats) = sort.graph, sort.args
+    parts: dict[Any, Node] = {part.args[1]: part for part in sort.users if part.target is getitem}
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    if not check or writes or not len(parts) == len(sort.users) == 3 or len(parts[2].users) != 1:
+        return
+    (reach,) = parts[2].users
+    if reach.target is not sites.reach_sites.registered or (after := reach.args[-1]) is None:
+        return
+    if any(reader.target not in _TRUSTING for place in (0, 1) for reader in {*parts[place].users} - {reach}):
+        return
+    unchecked = sites.fake_survey(source.meta["val"], (), 0, False, False)  # type: ignore[union-attr]
+    early = add_call(sort, sort_for_late_check.registered, [source], tuple(unchecked))
+    survey = parts[0], parts[1], parts[2]
+    operands = check_late.flattened((survey, source, shape, batch_size, allow_repeats, after))
+    reach.replace_input_with(parts[2], add_call(reach, check_late.registered, operands, parts[2].meta["val"]))
+    parts[2].meta = {**parts[2].meta, "val": unchecked.bounds}
+    sort.replace_all_uses_with(early)
+    graph.erase_node(sort)
+
+
+REWRITES[sites.sort_sites.registered] = check_at_first_reach
