@@ -79,7 +79,7 @@ $(GPU_TOOLS): kernels
 
 # docs/performance.md says what this needs.
 benchmark: kernels
-	for script in unet graphed cards layers scaling depthwise report; do $(BIN)/python benchmarks/$$script.py || exit; done
+	for script in unet graphed minkowski_unet cards layers scaling depthwise report; do $(BIN)/python benchmarks/$$script.py || exit; done
 
 kernels: .venv/installed
 	$(ADD_NVCC)

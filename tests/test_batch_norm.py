@@ -203,3 +203,16 @@ def test_convert_refuses_to_drop_a_forward():
 
     with pytest.raises(TypeError, match="Doubled has a forward of its own"):
         sp.nn.SyncBatchNorm.convert(Doubled(3))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 8), (3000, 54), (2000, 264)], ids=str)
+def test_one_launch_and_two_give_the_same_bits(dtype, shape, monkeypatch):
+    """With a count of real rows, as in a graph, the kernels take two."""
+    x = torch.randn(shape, device="cuda", dtype=dtype) + 3
+    found = []
+    for count in None, torch.tensor(shape[:1], dtype=torch.int32, device="cuda"):
+        monkeypatch.setattr("sparsepool.kernels.batch_norm.count_of", lambda _, count=count: count)
+        norm = sp.nn.BatchNorm(shape[1], momentum=None, device="cuda")
+        found.append([norm(x), norm(2 * x), *norm.buffers()])
+    torch.testing.assert_close(*found, rtol=0, atol=0)

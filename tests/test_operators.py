@@ -1,5 +1,6 @@
 """The registered operators, the bindings under them, and the private names of torch that they lean on."""
 
+import copy
 import re
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 import sparsepool as sp
 from sparsepool.kernels import backends, tables
+from sparsepool.kernels import batch_norm as norms
 from sparsepool.kernels.operators import OPERATORS
 
 WHERE = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -87,6 +89,21 @@ def test_opcheck(calls, name):
     torch.library.opcheck(
         operator.registered, flat, test_utils=checks[:3] if name == "build_table" else checks
     )
+
+
+@pytest.mark.parametrize("momentum", [0.1, -1.0])
+@pytest.mark.parametrize("where", WHERE)
+def test_tracking_alone_moves_the_statistics_as_the_twin_does(where, momentum):
+    count = torch.tensor(3, device=where)
+    ours = norms.Norm(None, None, *torch.rand(2, 300, device=where), count, 0.0, momentum, True)
+    twins = copy.deepcopy(ours)
+    for rows in 5, 1, 0, 2:
+        moments = torch.rand(3, 300, device=where)
+        moments[0] = rows
+        norms.track_moments(moments, ours)
+        norms.track(twins, moments)
+    torch.testing.assert_close(ours[2:5], twins[2:5])
+    assert count == 5
 
 
 @pytest.mark.parametrize("where", WHERE)
