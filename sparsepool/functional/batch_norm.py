@@ -11,7 +11,7 @@ from sparsepool.checks import check_channels, check_number, check_vector
 from sparsepool.functional.derivatives import derivative, is_differentiated, keeps_records
 from sparsepool.functional.meetings import admit, hand_on
 from sparsepool.kernels import batch_norm as ops
-from sparsepool.kernels.backends import are_vectors
+from sparsepool.kernels.backends import are_vectors, kernels_serving
 from sparsepool.kernels.batch_norm import Gradients, Norm, Normalized
 from sparsepool.kernels.tracing import constant, tracing
 from sparsepool.tensor import SparseTensor, features_of
@@ -73,6 +73,8 @@ def norm_gradients(grad: Tensor, needs: Sequence[bool], *kept: Any) -> Gradients
 def normalize(rows: Tensor, norm: Norm, residual: Tensor | None = None, relu: bool = False) -> Tensor:
     """`relu(norm(rows) + residual)` for a norm that has been checked."""
     for_backward = keeps_records(rows, residual, norm.weight, norm.bias)
+    if not for_backward and (kernels := kernels_serving(rows)):
+        return ops.apply(kernels, rows.contiguous(), residual, norm, relu, False)[0]
     if not (norm.training and tracing()):
         return ops.batch_norm(rows, residual, norm, relu, for_backward).out
     out, moments, _, _ = ops.batch_norm(rows, residual, without_statistics(norm), relu, for_backward)

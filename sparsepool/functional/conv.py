@@ -77,10 +77,12 @@ def convolve(
                 return conv_block(
                     features, weight, bias, residual, norm_weight, norm_bias, (planned, norm, relu)
                 )
-        elif norm is not None and not norm.training:
+        elif norm is None or not norm.training:
             if planned.table is not None and (kernels := kernels_serving(features)):
                 return ops.dense(kernels, features, weight, planned.table, False, bias, norm, residual, relu)
-            return _noted(outputs, ops.conv_norm(features, weight, bias, residual, norm, planned.links, relu))
+            if norm is not None:
+                out = ops.conv_norm(features, weight, bias, residual, norm, planned.links, relu)
+                return _noted(outputs, out)
     out = ops.conv(features, weight, bias, planned.links, groups, False)
     out = out if copies is None else spread_groups(out, copies)
     return _noted(outputs, out if norm is None else normalize(out, norm, residual, relu))

@@ -69,6 +69,10 @@ process_group_named: Callable[[str], Any] = _private(
 assert_in_graph: Callable[[Tensor, str], None] = _private("torch:_assert_async", _assert_now)
 # The public one imports the compiler, which takes seconds.
 uncompiled: Callable[[Callable], Callable] = _private("torch:_disable_dynamo", torch.compiler.disable)
+# None if the compiler would pass over a call that came now.
+compiler_on_watch: Callable[[], Any] = _private(
+    "torch:_C._dynamo.eval_frame.get_eval_frame_callback", lambda: sys.modules.get("torch._dynamo")
+)
 
 # A program that cannot tell whether it is traced acts as if it were, which is always right.
 dispatch_modes: Callable[[], int] = _private("torch:_C._len_torch_dispatch_stack", lambda: 1)
@@ -184,10 +188,15 @@ def add_call(before: Any, target: Any, args: Sequence, result: Any) -> Any:
     """A new node of a graph, with what Inductor must know of it. `result` is a fake."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, tuple(args))
-    fakes = torch.fx.map_arg(node.args, lambda each: each.meta["val"])
-    node.meta = {**before.meta, "val": result, "eager_input_vals": (fakes, {})}
+    node.meta = {**before.meta, "val": result}
     node.meta.pop("unbacked_bindings", None)  # The sizes that `before` tells.
+    note_inputs(node)
     return node
+
+
+def note_inputs(node: Any) -> None:
+    """Inductor gives an operator's arguments the strides of these."""
+    node.meta["eager_input_vals"] = torch.fx.map_arg(node.args, lambda each: each.meta["val"]), {}
 
 
 def _rewrite_match(rewrite: Callable[[Any], None], match: Any, /, *_: Any, **__: Any) -> None:
@@ -237,6 +246,18 @@ def quickly(module: Any) -> Callable[..., Any]:
     if is_dynamo_compiling() or kind.__call__ is not _module_call:  # Tracers replace that.
         return module
     return module.forward if is_plain(module, (kind,)) and module._compiled_call_impl is None else module
+
+
+def call_quickly(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """The same, as the `__call__` of a layer that other people's code calls."""
+    call = nn.Module.__call__
+    if is_dynamo_compiling() or call is not _module_call or module._compiled_call_impl is not None:
+        return call(module, *args, **kwargs)
+    return (
+        module.forward(*args, **kwargs)
+        if is_plain(module, (type(module),))
+        else call(module, *args, **kwargs)
+    )
 
 
 def member_tables(module: nn.Module) -> list[dict[str, Any]]:

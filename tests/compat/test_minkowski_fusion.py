@@ -12,11 +12,49 @@ from tolerance import assert_close
 
 from sparsepool.compat import minkowski as ME
 from sparsepool.compat.minkowski import _deferred
-from sparsepool.compat.minkowski.modules.resnet_block import BasicBlock
+from sparsepool.compat.minkowski.modules.resnet_block import BasicBlock, Bottleneck
+
+
+@pytest.fixture(autouse=True)
+def small_layers_wait_too(monkeypatch):
+    monkeypatch.setattr(_deferred, "_LEAST_VALUES", 0)
 
 
 def scan(device):
     return ME.SparseTensor(torch.randn(60, 4), random_coords(60, (8, 8)), device=device)
+
+
+class OwnBlock(BasicBlock):
+    def forward(self, x):
+        out = self.norm2(self.conv2(self.relu(self.norm1(self.conv1(x)))))
+        out += x if self.downsample is None else self.downsample(x)
+        return self.relu(out)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("kind", [BasicBlock, Bottleneck])
+def test_the_librarys_blocks_fuse_unless_a_hook_could_tell(device, kind, stride, training, monkeypatch):
+    shortcut = ME.MinkowskiConvolution(4, 3 * kind.expansion, 1, stride, dimension=2)
+    fused, x = kind(4, 3, stride, downsample=shortcut, dimension=2).to(device).train(training), scan(device)
+    hooked, seen, calls, forward = copy.deepcopy(fused), [], [], ME.MinkowskiBatchNorm.forward
+    hooked.relu.register_forward_hook(lambda *_: seen.append(1))
+    monkeypatch.setattr(ME.MinkowskiBatchNorm, "forward", lambda *args: calls.append(1) or forward(*args))
+    found = []
+    for block in fused, hooked:
+        out = block(x).F
+        found.append([out, *torch.autograd.grad(out.square().sum(), [*block.parameters()]), *block.buffers()])
+        assert len(calls) == len(seen)
+    assert len(seen) == (2 if kind is BasicBlock else 3)
+    for actual, expected in zip(*found, strict=True):
+        assert_close(actual, expected, torch.float32)
+
+
+def test_a_blocks_shortcut_that_does_not_fit_is_refused():
+    with pytest.raises(ValueError, match="the same coordinate_map_key"):
+        BasicBlock(4, 4, stride=2, dimension=2)(scan("cpu"))
+    with pytest.raises(RuntimeError, match="must match"):
+        BasicBlock(4, 8, dimension=2)(scan("cpu"))
 
 
 def test_a_block_has_one_pass_for_each_convolution(device, monkeypatch):
@@ -28,13 +66,28 @@ def test_a_block_has_one_pass_for_each_convolution(device, monkeypatch):
 
     monkeypatch.setattr(_deferred._Work, "run", counted)
     stem = [ME.MinkowskiConvolution(4, 8, 3, dimension=2), ME.MinkowskiBatchNorm(8), ME.MinkowskiReLU()]
-    model, x = torch.nn.Sequential(*stem, BasicBlock(8, 8, dimension=2)).to(device).eval(), scan(device)
+    model, x = torch.nn.Sequential(*stem, OwnBlock(8, 8, dimension=2)).to(device).eval(), scan(device)
     expected = model(x).F
     assert not passes
     with torch.inference_mode():
         assert_close(model(x).F, expected)
     # The stem's input is the caller's own, so that convolution cannot wait.
     assert passes == [(False, True, False, True), (True, True, False, True), (True, True, True, True)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("least", "passes"), [(60 * 8, 2), (60 * 8 + 1, 0)])
+def test_on_a_gpu_only_large_layers_wait(least, passes, monkeypatch):
+    runs, run = [], _deferred._Work.run
+    monkeypatch.setattr(_deferred._Work, "run", lambda *args: runs.append(args) or run(*args))
+    monkeypatch.setattr(_deferred, "_LEAST_VALUES", least)
+    layers = [ME.MinkowskiConvolution(4, 8, 3, dimension=2), OwnBlock(8, 8, dimension=2)]
+    layers.append(OwnBlock(8, 4, downsample=ME.MinkowskiConvolution(8, 4, 1, dimension=2), dimension=2))
+    model, x = torch.nn.Sequential(*layers).cuda().eval(), scan("cuda")
+    expected = model(x).F
+    with torch.no_grad():
+        assert_close(model(x).F, expected)
+    assert len(runs) == passes
 
 
 def run_program(seed, device):

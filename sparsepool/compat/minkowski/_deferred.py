@@ -17,10 +17,18 @@ from sparsepool.functional.batch_norm import check_norm, normalize
 from sparsepool.functional.conv import convolve, in_computed_type
 from sparsepool.functional.routes import Route
 from sparsepool.kernels.batch_norm import Norm
-from sparsepool.kernels.internals import current_stream_handle, in_autocast
+from sparsepool.kernels.internals import current_stream_handle, dispatch_modes, in_autocast
 from sparsepool.kernels.padding import padding
 from sparsepool.kernels.streams import current_stream
 from sparsepool.kernels.tracing import tracing
+
+# With fewer values in a layer's output, the copies take the host longer than the passes would take a GPU.
+_LEAST_VALUES = 2**24
+
+
+def pays(gpu: int, rows: int, channels: int) -> bool:
+    """Under `graphed`, the host's time does not count."""
+    return gpu < 0 or bool(dispatch_modes()) or rows * channels >= _LEAST_VALUES
 
 
 def may_defer(gpu: int) -> bool:

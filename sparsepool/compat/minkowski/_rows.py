@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsepool.checks import check_tensor
-from sparsepool.compat.minkowski._deferred import Hidden, may_defer
+from sparsepool.compat.minkowski._deferred import Hidden, may_defer, pays
 from sparsepool.compat.minkowski.keys import CoordinateMapKey
 from sparsepool.compat.minkowski.manager import CoordinateManager, _default_manager
 from sparsepool.compat.minkowski.options import SparseTensorQuantizationMode
@@ -20,9 +20,11 @@ _REDUCTIONS = ("first", "mean", "sum", "first", "max")
 
 
 def reduction_of(mode: SparseTensorQuantizationMode) -> str:
-    if SparseTensorQuantizationMode(mode) == SparseTensorQuantizationMode.SPLAT_LINEAR_INTERPOLATION:
+    if not isinstance(mode, SparseTensorQuantizationMode):  # Torch 2.11's compiler cannot follow this call.
+        mode = SparseTensorQuantizationMode(mode)
+    if mode == SparseTensorQuantizationMode.SPLAT_LINEAR_INTERPOLATION:
         raise NotImplementedError(f"quantization_mode {mode} is not supported; call TensorField.splat().")
-    return _REDUCTIONS[SparseTensorQuantizationMode(mode).value]
+    return _REDUCTIONS[mode.value]
 
 
 def _binary(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Any]:
@@ -115,7 +117,8 @@ class Rows:
     def _output(self: Self, features: Tensor, key: CoordinateMapKey) -> Self:
         """As `_like`, for features that nobody else has."""
         gpu = features.get_device()
-        return self._like(Hidden(features, gpu) if may_defer(gpu) else features, key)
+        waits = may_defer(gpu) and pays(gpu, *features.shape)
+        return self._like(Hidden(features, gpu) if waits else features, key)
 
     def _rectified(self: Self, inplace: bool = False) -> Self:
         if (hidden := self._still_hidden()) and hidden.awaits_norm:

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from sparsepool.checks import check_floats, check_integer
+from sparsepool.compat.minkowski._deferred import pays
 from sparsepool.compat.minkowski.network import MinkowskiModuleBase
 from sparsepool.compat.minkowski.options import KernelGenerator, RegionType
 from sparsepool.compat.minkowski.tensor import SparseTensor, _key_or_coordinates
 from sparsepool.functional.conv import convolve
 from sparsepool.functional.cross_conv import convolve_cross
 from sparsepool.functional.routes import Route
+from sparsepool.kernels.batch_norm import Norm
 from sparsepool.nn.module import weight_and_bias
 from sparsepool.rules.geometry import Sizes
 
@@ -58,7 +60,18 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase):
 
     def forward(self, input: SparseTensor, coordinates: Any = None) -> SparseTensor:
         """`coordinates` chooses the output's sites: a sparse tensor, a key, or `[N, 1 + D]`."""
-        target, generator = _key_or_coordinates(input, coordinates), self.kernel_generator
+        return self._fused(input, _key_or_coordinates(input, coordinates))
+
+    def _fused(
+        self,
+        input: SparseTensor,
+        target: Any,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        relu: bool = False,
+    ) -> SparseTensor:
+        """A cross takes no `norm`."""
+        generator = self.kernel_generator
         manager, key, hidden = input._manager, input._key, input._still_hidden()
         features = check_floats("input", input._F if hidden is None else hidden.read())
         kernel, bias = weight_and_bias(self, "kernel")
@@ -79,10 +92,17 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase):
         weight = kernel.permute(2, 0, 1)
         if generator.region_type == RegionType.HYPER_CROSS:
             out = convolve_cross(features, *_arms(weight, generator), route, bias, groups)
-        elif hidden is not None and groups == 1:
+        elif (
+            hidden
+            and not norm
+            and groups == 1
+            and pays(hidden.gpu, route.outputs.coords.shape[0], self.out_channels)
+        ):
             return input._like(hidden.convolved(weight, bias, route), key)
         else:
-            out = convolve(features, weight, route, bias=bias, groups=groups)
+            out = convolve(
+                features, weight, route, bias=bias, groups=groups, norm=norm, residual=residual, relu=relu
+            )
         return input._output(out, key)
 
     def extra_repr(self) -> str:

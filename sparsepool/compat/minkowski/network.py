@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import nn
 
+from sparsepool.kernels.internals import call_quickly
+
 
 class MinkowskiModuleBase(nn.Module):
-    pass
+    __call__ = call_quickly
 
 
 class MinkowskiNetwork(nn.Module, ABC):

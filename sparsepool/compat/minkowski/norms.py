@@ -11,12 +11,15 @@ from sparsepool.compat.minkowski.network import MinkowskiModuleBase
 from sparsepool.compat.minkowski.tensor import SparseTensor
 from sparsepool.functional.batch_norm import apply_norm
 from sparsepool.functional.instance_norm import instance_norm
+from sparsepool.kernels.internals import call_quickly
 from sparsepool.nn.batch_norm import SyncBatchNorm, is_plain_norm, norm_of
 from sparsepool.tensor import on_sites
 
 
 class MinkowskiBatchNorm(nn.Module):
     """Its state lies in `bn`. If torch's `convert_sync_batchnorm` swaps that, our kernels synchronise."""
+
+    __call__ = call_quickly
 
     def __init__(
         self,
