@@ -10,8 +10,9 @@ from tolerance import assert_close
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import sparsepool as sp
-from sparsepool.kernels import backends, concatenation, conv
+from sparsepool.kernels import backends, conv
 from sparsepool.kernels.batch_norm import Norm
+from sparsepool.kernels.rewrites import concatenation
 from sparsepool.rules.geometry import submanifold_geometry
 from sparsepool.rules.links import plan
 
@@ -87,7 +88,7 @@ def test_a_compiled_unet_joins_nothing(where, training, rewrites_on_the_cpu, mon
     plain, x, calls = Segmenter().to(where).train(training), random_tensor(200, 3, (8, 8, 8), where), []
     for op in concatenation.conv_of_parts, concatenation.weight_grad_of_parts:
         monkeypatch.setattr(
-            op, "_run_uncompiled", lambda *args, op=op: calls.append(op.name) or op.run(*args)
+            op, "run", lambda *args, name=op.name, run=op.run: calls.append(name) or run(*args)
         )
     twin, inputs = copy.deepcopy(plain), (x.features.detach(), x.coords)
     compiled = torch.compile(twin, fullgraph=True, dynamic=True)

@@ -3,4 +3,4 @@
 Nothing here is public. An operator trusts its arguments' shapes, and checks what only their values can tell.
 """
 
-from sparsepool.kernels import concatenation, late_check  # noqa: F401  Only Inductor calls these.
+from sparsepool.kernels import rewrites as rewrites  # Only Inductor calls these.

@@ -5,7 +5,6 @@ An 11-argument call costs 1.4 microseconds directly, 5.8 through a `Library` and
 
 import functools
 import inspect
-import sys
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -15,6 +14,7 @@ import torch
 from sparsepool.kernels import schema
 from sparsepool.kernels.backends import serves
 from sparsepool.kernels.internals import (
+    compiler_on_watch,
     dispatch_modes,
     empty_on,
     empty_on_cpu,
@@ -108,8 +108,8 @@ class Operator(Generic[Parameters, Result]):
     def _dispatched(self, *flat: Any) -> Any:
         if in_forward_mode():
             raise RuntimeError("an exported program has no forward-mode derivative; use the model itself.")
-        # The compiler would follow a call between two graphs in here. Importing it takes seconds.
-        run = self._run_uncompiled if "torch._dynamo" in sys.modules else self.run
+        # The compiler would follow a call between two graphs in here.
+        run = self.run if compiler_on_watch() is None else self._run_uncompiled
         return schema.without_none(run(*self.arguments_of(flat)), empty_on_cpu)
 
 

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from sparsepool.kernels import concatenation, conv, sites
+from sparsepool.kernels import conv, sites
 from sparsepool.kernels.internals import REWRITES, add_call
 from sparsepool.kernels.operators import operator
+from sparsepool.kernels.rewrites.concatenation import conv_of_parts
 from sparsepool.kernels.search import build_table
 from sparsepool.kernels.sites import Survey
 from sparsepool.kernels.streams import note_written, overtake
 from sparsepool.kernels.tables import Axes
 
 # With wrong coordinates, none of these fails or leaves its memory.
-_TRUSTING = {op.registered for op in (build_table, conv.conv, conv.conv_norm, concatenation.conv_of_parts)}
+_TRUSTING = {op.registered for op in (build_table, conv.conv, conv.conv_norm, conv_of_parts)}
 
 
 @operator(fake=lambda coords: sites.fake_survey(coords, (), 0, False, False))
