@@ -78,6 +78,19 @@ def graphed() -> str:
     return table(["Workload", *MODES.values(), "Not graphed", "Memory, as a share of that"], rows)
 
 
+def minkowski() -> str:
+    ours, *others = load("minkowski-cuda")["rows"]
+
+    def cells(row: Row, mode: str) -> list[str]:
+        return [
+            f"{row[mode][unit]:.{digits}f} {unit}, **{row[mode][unit] / ours[mode][unit]:.2f}**"
+            for unit, digits in (("ms", 1), ("MiB", 0))
+        ]
+
+    rows = [[row["library"].capitalize(), *cells(row, "train"), *cells(row, "infer")] for row in others]
+    return table(["Written with", "Training step", "Its peak", "Inference", "Its peak"], rows)
+
+
 def cards() -> str:
     results = {(row["plan"], row["precision"]): row for row in load("cards-cuda")["rows"]}
     peer, rows = results.pop(("spconv", "float16")), []
@@ -173,6 +186,7 @@ SECTIONS: dict[str, Callable[[], str]] = {
         ("", "stand-in", {}, {}), (", 2% repeated", "stand-in", {"repeated_rows": 0.02}, {})
     ),
     "graphed": graphed,
+    "minkowski": minkowski,
     "cards": cards,
     "memory": memory,
     "layers": layers,
