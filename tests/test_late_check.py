@@ -30,8 +30,8 @@ class Encoder(torch.nn.Module):
 def test_bad_coordinates_are_refused_and_leave_no_trace(where, training, monkeypatch):
     torch.compiler.reset()
     net, x, late = Encoder().to(where).train(training), random_tensor(90, 3, (16, 16), where), []
-    check = late_check.check_late.run
-    monkeypatch.setattr(late_check.check_late, "run", lambda *args: late.append(args) or check(*args))
+    check = late_check.check_and_reach.run
+    monkeypatch.setattr(late_check.check_and_reach, "run", lambda *args: late.append(args) or check(*args))
     compiled, features = torch.compile(net, fullgraph=True, dynamic=True), x.features.detach()
     with torch.compiler.config.patch(force_disable_caches=True), torch.no_grad():
         assert_close(compiled(features, x.coords.long()), net(features, x.coords))

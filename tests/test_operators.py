@@ -45,7 +45,8 @@ class Calls(TorchDispatchMode):
 def calls_of_compiled_programs(others):
     features, *rest = others["conv_norm"]
     rows, grad, like, *links, _ = others["conv_weight_grad"]
-    coords = others["sort_sites"][0]
+    coords = others["reach_sites"][0]
+    survey = OPERATORS["sort_for_late_check"].run(coords)
     moments, count = torch.rand(3, 4, device=rows.device) + 2, rows.new_zeros((), dtype=torch.int64)
     return {
         "conv_of_parts": (*features.tensor_split([1], 1), *rest),
@@ -57,7 +58,7 @@ def calls_of_compiled_programs(others):
             *links,
         ),
         "sort_for_late_check": (coords,),
-        "check_late": (*OPERATORS["sort_for_late_check"].run(coords), coords, [], 0, True, rows),
+        "check_and_reach": (*survey, coords, [], 0, True, *others["reach_sites"][2:-1], rows),
         "track_moments": (moments, None, None, moments[1] * 2, moments[2] * 2, count, 0.0, 0.1, True, "", -1),
     }
 

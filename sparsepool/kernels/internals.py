@@ -185,11 +185,10 @@ def _teach_rewrites() -> None:
 
 
 def add_call(before: Any, target: Any, args: Sequence, result: Any) -> Any:
-    """A new node of a graph, with what Inductor must know of it. `result` is a fake."""
+    """A node to take the place of `before`, with what Inductor must know of it. `result` is a fake."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, tuple(args))
     node.meta = {**before.meta, "val": result}
-    node.meta.pop("unbacked_bindings", None)  # The sizes that `before` tells.
     note_inputs(node)
     return node
 

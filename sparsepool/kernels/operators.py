@@ -55,11 +55,8 @@ class Operator(Generic[Parameters, Result]):
         self._defaults = [(name, each.default) for name, each in inspect.signature(run).parameters.items()]
         annotations = typing.get_type_hints(run)
         self.result_type = annotations.pop("return")
-        self._layout, declarations = (
-            schema.layout_of(annotations.values()),
-            schema.marked_written(schema.declared(annotations), writes),
-        )
-        self.arguments_of = schema.nester(declarations, self._layout)
+        declarations = schema.marked_written(schema.declared(annotations), writes)
+        self.arguments_of = schema.nester(declarations, schema.layout_of(annotations.values()))
         self._run_uncompiled = uncompiled(run)
         self.recorded: Callable[..., Result] = run  # See derivatives.py.
 
@@ -83,10 +80,7 @@ class Operator(Generic[Parameters, Result]):
             return self.run(*values)
         if exporting_to_onnx():
             return self._standard(*values)
-        return self.result_of(self.registered(*self.flattened(values)))
-
-    def flattened(self, args: tuple) -> list[Any]:
-        return schema.flattened(args, self._layout)
+        return self.result_of(self.registered(*schema.flattened(values)))
 
     def register_autograd(self, backward: Callable, setup_context: Callable) -> None:
         torch.library.register_autograd(self.registered, backward, setup_context=setup_context, lib=_LIBRARY)

@@ -46,10 +46,11 @@ def layout_of(kinds: Iterable[Any]) -> tuple[Any, ...]:
     )
 
 
-def flattened(values: Iterable[Any], layout: tuple[Any, ...]) -> list[Any]:
+def flattened(values: Iterable[Any]) -> list[Any]:
+    """It reads no layout, which a compiled program would check before each run."""
     flat = []
-    for value, record in zip(values, layout, strict=True):
-        flat += [value] if record is None else flattened(value, record[1])
+    for value in values:
+        flat += flattened(value) if isinstance(value, tuple) and _is_record(value) else [value]
     return flat
 
 

@@ -269,12 +269,11 @@ def _standard_reach(
     return NewSites(reached, cells.bounds_of(reached, reached.new_zeros(())))
 
 
-@operator(
-    fake=lambda coords, *_: NewSites(
-        coords.new_empty(unknown_size(LEAST_TRACED_ROWS), coords.shape[1]), fake_bounds(coords)
-    ),
-    standard=_standard_reach,
-)
+def fake_new_sites(coords: Tensor, *_: object) -> NewSites:
+    return NewSites(coords.new_empty(unknown_size(LEAST_TRACED_ROWS), coords.shape[1]), fake_bounds(coords))
+
+
+@operator(fake=fake_new_sites, standard=_standard_reach)
 def reach_sites(
     coords: Tensor,
     bounds: Tensor,

@@ -16,6 +16,7 @@ from sparsepool.kernels.backends import kernels_on, serves
 from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.internals import REWRITES, add_call
 from sparsepool.kernels.operators import Operator, operator
+from sparsepool.kernels.schema import flattened
 from sparsepool.kernels.search import pair_fields, reading_of
 from sparsepool.kernels.tables import Links
 
@@ -92,7 +93,7 @@ def leave_apart(joined: Node) -> None:
     if not _can_stay_apart(parts[0].meta["val"]):
         return
     for reader, (new, others) in calls.items():  # type: ignore[misc]
-        operands = new.flattened((*parts, *others))
+        operands = flattened((*parts, *others))
         reader.replace_all_uses_with(add_call(reader, new.registered, operands, reader.meta["val"]))
         joined.graph.erase_node(reader)
     joined.graph.erase_node(joined)

@@ -15,9 +15,9 @@ from sparsepool.kernels.internals import REWRITES, add_call
 from sparsepool.kernels.operators import operator
 from sparsepool.kernels.rewrites.concatenation import conv_of_parts
 from sparsepool.kernels.search import build_table
-from sparsepool.kernels.sites import Survey
+from sparsepool.kernels.sites import NewSites, Survey
 from sparsepool.kernels.streams import note_written, overtake
-from sparsepool.kernels.tables import Axes
+from sparsepool.kernels.tables import Axes, Geometry
 
 # With wrong coordinates, none of these fails or leaves its memory.
 _TRUSTING = {op.registered for op in (build_table, conv.conv, conv.conv_norm, conv_of_parts)}
@@ -30,14 +30,23 @@ def sort_for_late_check(coords: Tensor) -> Survey:
     return survey
 
 
-@operator(fake=lambda survey, *_: sites.fake_bounds(survey.coords))
-def check_late(
-    survey: Survey, source: Tensor, spatial_shape: Axes, batch_size: int, allow_repeats: bool, after: Tensor
-) -> Tensor:
-    """The bounds as a checked sort gives them. It comes `after` that tensor, but overtakes it on the GPU."""
-    return overtake(
+@operator(fake=lambda survey, *_: sites.fake_new_sites(survey.coords))
+def check_and_reach(
+    survey: Survey,
+    source: Tensor,
+    spatial_shape: Axes,
+    batch_size: int,
+    allow_repeats: bool,
+    geometry: Geometry,
+    transposed: bool,
+    output_shape: Axes,
+    after: Tensor,
+) -> NewSites:
+    """The rest of `sort_sites`, and then `reach_sites`."""
+    bounds = overtake(
         lambda: sites.checked_bounds(survey, source, spatial_shape, batch_size, allow_repeats), survey.coords
-    ).clone()
+    )
+    return sites.reach_sites.run(survey.coords, bounds, geometry, transposed, output_shape, after)
 
 
 def check_at_first_reach(sort: Node) -> None:
@@ -48,18 +57,22 @@ def check_at_first_reach(sort: Node) -> None:
     if not check or writes or not len(parts) == len(sort.users) == 3 or len(parts[2].users) != 1:
         return
     (reach,) = parts[2].users
-    if reach.target is not sites.reach_sites.registered or (after := reach.args[-1]) is None:
+    if (
+        reach.target is not sites.reach_sites.registered
+        or reach.args[0] is not parts[0]
+        or not reach.args[-1]
+    ):
         return
     if any(reader.target not in _TRUSTING for place in (0, 1) for reader in {*parts[place].users} - {reach}):
         return
     unchecked = sites.fake_survey(source.meta["val"], (), 0, False, False)  # type: ignore[union-attr]
     early = add_call(sort, sort_for_late_check.registered, [source], tuple(unchecked))
-    survey = parts[0], parts[1], parts[2]
-    operands = check_late.flattened((survey, source, shape, batch_size, allow_repeats, after))
-    reach.replace_input_with(parts[2], add_call(reach, check_late.registered, operands, parts[2].meta["val"]))
+    operands = parts[0], parts[1], parts[2], source, shape, batch_size, allow_repeats, *reach.args[2:]
     parts[2].meta = {**parts[2].meta, "val": unchecked.bounds}
-    sort.replace_all_uses_with(early)
-    graph.erase_node(sort)
+    late = add_call(reach, check_and_reach.registered, operands, reach.meta["val"])
+    for old, new in (sort, early), (reach, late):
+        old.replace_all_uses_with(new)
+        graph.erase_node(old)
 
 
 REWRITES[sites.sort_sites.registered] = check_at_first_reach
