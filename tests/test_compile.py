@@ -6,15 +6,13 @@ import warnings
 import networks
 import pytest
 import torch
+from marks import WHERE, whole_graphs
 from networks import NETWORKS, results, trained
 from sites import line, random_tensor
 from tolerance import assert_close
 
 import sparsepool as sp
 from sparsepool.kernels import search
-
-whole_graphs = pytest.mark.skipif(torch.__version__ < "2.11", reason="older compilers break the graph")
-WHERE = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(autouse=True)

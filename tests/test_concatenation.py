@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from marks import WHERE, whole_graphs
 from networks import results
 from sites import random_tensor
 from tolerance import assert_close
@@ -15,9 +16,6 @@ from sparsepool.kernels.batch_norm import Norm
 from sparsepool.kernels.rewrites import concatenation
 from sparsepool.rules.geometry import submanifold_geometry
 from sparsepool.rules.links import plan
-
-whole_graphs = pytest.mark.skipif(torch.__version__ < "2.11", reason="older compilers break the graph")
-WHERE = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def assert_parts_match_float64(where, dtype, channels, size=3):

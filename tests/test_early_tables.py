@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from marks import WHERE, whole_graphs
 from networks import results
 from sites import random_tensor
 from tolerance import assert_close
@@ -11,7 +12,7 @@ from tolerance import assert_close
 import sparsepool as sp
 from sparsepool.kernels import search, sites
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="older compilers break the graph")
+pytestmark = whole_graphs
 
 
 class Hourglass(torch.nn.Module):
@@ -26,7 +27,7 @@ class Hourglass(torch.nn.Module):
         return self.layers(sp.SparseTensor(features, coords, batch_size=2)).features
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("where", WHERE)
 @pytest.mark.parametrize("training", [False, True])
 def test_each_table_comes_before_the_first_count_that_it_does_not_need(where, training, monkeypatch):
     torch.compiler.reset()

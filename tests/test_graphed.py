@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import tapes
 import torch
+from marks import WHERE
 from networks import Layers
 from sites import random_coords
 from tolerance import assert_close
@@ -27,7 +28,7 @@ from sparsepool.data import synthetic_room
 from sparsepool.graphs.replay import Replay
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=WHERE)
 def device(request, monkeypatch):
     if request.param == "cpu":
         tapes.install(monkeypatch)

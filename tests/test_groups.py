@@ -2,6 +2,7 @@ import dense
 import pytest
 import torch
 import torch.nn.functional as F
+from marks import WHERE
 from sites import line, random_coords, random_tensor
 from test_conv import CUBE, assert_matches_dense, geometries, kinds
 from tolerance import assert_close
@@ -76,7 +77,7 @@ def test_groups_of_any_width_match_dense(device, dtype, kind, groups, inputs, ou
     assert_matches_dense(kind, geometry, 100, groups * inputs, groups * outputs, device, dtype, groups)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", WHERE)
 def test_many_groups_take_few_launches(monkeypatch, device):
     calls, dense = [], conv_kernels.dense
     monkeypatch.setattr(conv_kernels, "dense", lambda *args: calls.append(None) or dense(*args))

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from marks import WHERE, whole_graphs
 from sites import random_tensor
 from tolerance import assert_close
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -12,7 +13,7 @@ import sparsepool as sp
 from sparsepool.kernels import sites
 from sparsepool.kernels.rewrites import late_check
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="older compilers break the graph")
+pytestmark = whole_graphs
 
 
 class Encoder(torch.nn.Module):
@@ -25,7 +26,7 @@ class Encoder(torch.nn.Module):
         return self.down(self.stem(sp.SparseTensor(features, coords, (16, 16), 2))).features
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("where", WHERE)
 @pytest.mark.parametrize("training", [False, True])
 def test_bad_coordinates_are_refused_and_leave_no_trace(where, training, monkeypatch):
     torch.compiler.reset()

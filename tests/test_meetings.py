@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from marks import WHERE, whole_graphs
 from sites import random_tensor
 from tolerance import assert_close
 from torch._dynamo.backends.common import aot_autograd
@@ -81,7 +82,7 @@ def test_the_sum_is_right_in_each_of_two_passes(device, way, options):
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="an older torch may not tell a retained graph")
 @pytest.mark.parametrize("mode", [Onlooker, TorchDispatchMode], ids=["plain", "traced"])
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("where", WHERE)
 def test_autograd_has_no_sum_left(where, way, mode):
     block, x, grad = setup(way, where)
     with counting(mode) as sums:
@@ -90,7 +91,7 @@ def test_autograd_has_no_sum_left(where, way, mode):
     assert_close(actual, by_autograd(block, x, grad))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="older compilers break the graph")
+@whole_graphs
 @pytest.mark.parametrize("way", ["identity", "shortcut", "twice"])
 def test_a_compiled_backward_has_no_sum_left(way):
     (block, x, grad), sums = setup(way, "cpu"), []
@@ -158,7 +159,7 @@ def test_a_hook_on_a_node_sees_the_nodes_own_gradients(device, hooked):
     assert_close(gradient(), gradient(retain_graph=True))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="older compilers break the graph")
+@whole_graphs
 @pytest.mark.parametrize("compiled_autograd", [False, True])
 def test_a_compiler_may_trace_the_backward_pass_too(compiled_autograd):
     block, x, grad = setup("one layer", "cpu")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from marks import WHERE, whole_graphs
 from networks import NETWORKS, results, trained
 from sites import line
 from torch._subclasses import FakeTensorMode
@@ -19,7 +20,6 @@ from sparsepool.kernels import backends, tables
 from sparsepool.kernels import batch_norm as norms
 from sparsepool.kernels.operators import OPERATORS
 
-WHERE = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # How many of each operator's first arguments take gradients.
 DIFFERENTIABLE = {
     **dict.fromkeys(["pool", "pool_grad", "pool_groups", "spread_groups", "psa_mask"], 1),
@@ -79,7 +79,7 @@ def calls(request):
     return calls.arguments | calls_of_compiled_programs(calls.arguments)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="older compilers break the graph")
+@whole_graphs
 @pytest.mark.parametrize("name", sorted(OPERATORS.keys() - {"sum_over_ranks"}))  # That one has its own ranks.
 def test_opcheck(calls, name):
     operator, flat = OPERATORS[name], tree_map_only(torch.Tensor, lambda x: x.detach().clone(), calls[name])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from marks import WHERE
 
 from sparsepool import selfcheck
 from sparsepool.kernels import backends
@@ -9,7 +10,7 @@ from sparsepool.segment.cli import main
 
 
 @pytest.mark.parametrize("precision", selfcheck.TOLERANCE)
-@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", WHERE)
 def test_every_case_passes(name, precision):
     lines = []
     assert selfcheck.compare(torch.device(name), precision, lines.append), lines

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from marks import WHERE
 from networks import Layers as Net
 from sites import random_tensor
 from tolerance import assert_close
@@ -85,7 +86,7 @@ def load(clouds):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("where", WHERE)
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_dataloader_workers_give_the_same_batches(start, where):
     clouds = list(torch.randn(4, 3_000, 3))

@@ -5,6 +5,7 @@ import io
 import networks
 import pytest
 import torch
+from marks import WHERE
 from networks import NETWORKS, results, trained
 from sites import line, random_tensor
 from tolerance import assert_close
@@ -85,7 +86,7 @@ class Small(torch.nn.Module):
 
 
 @needs_export
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("where", WHERE)
 def test_onnx_runtime_takes_far_sites_and_fails_on_bad_ones(tmp_path, where):
     net = Small().to(where).eval()
     run = in_onnx_runtime(net, networks.sites(150, where), tmp_path)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tapes
+from marks import WHERE
 from rooms import interrupt_at, same_weights
 from towns import TOWN, town
 
@@ -12,7 +13,7 @@ from sparsepool.graphs.replay import Replay
 from sparsepool.segment import replays, runs
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=WHERE)
 def where(request, monkeypatch):
     if request.param == "cpu":
         tapes.install(monkeypatch)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from marks import WHERE
 from rooms import QUICK, interrupt_at, output, refusal, run, same_weights, spawn, splits, status, write_rooms
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from towns import TOWN, TOWN_WORDS, save, town
@@ -64,7 +65,7 @@ def files(folder):
     return {path.name for path in folder.iterdir()} - {".lock"}
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", WHERE)
 def test_killed_run_resumes_to_the_same_weights(tmp_path, device):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     command = ["train", *splits(write_rooms(tmp_path / "data")), *QUICK, "--steps", 8, "--device", device]
